@@ -64,6 +64,8 @@ def _open(path: str | os.PathLike[str]) -> Iterator[Iterator[TimedFrame]]:
     try:
         if "://" in os.fspath(path) and not local.exists():
             raise HalationError("only local files are read; download it first")
+        if "\0" in os.fspath(path):
+            raise HalationError("its name contains a null character")
         status = local.stat()
         if not stat.S_ISREG(status.st_mode):  # Opening a named pipe would block.
             raise HalationError("it is not a regular file")
@@ -75,7 +77,7 @@ def _open(path: str | os.PathLike[str]) -> Iterator[Iterator[TimedFrame]]:
                 raise HalationError("it is a Git LFS pointer; run `git lfs pull`")
             check_complete(file, head, status.st_size)
             name = picture_format(head)
-            with open_video(local) if name is None else open_picture(file, head, name) as frames:
+            with open_video(file) if name is None else open_picture(file, head, name) as frames:
                 yield frames
     except HalationError as error:
         raise HalationError(f"cannot read {path}: {error}") from error.__cause__

@@ -9,10 +9,11 @@ from typing import BinaryIO
 from halation.errors import HalationError
 
 CUT_OFF = "the file is cut off; copy or download it again"
+TS_PACKET_BYTES = 188
 
 
 def check_complete(file: BinaryIO, head: bytes, size: int) -> None:
-    """Refuse an MP4, QuickTime, Matroska, AVI, WebP or GIF file of `size` bytes that should be longer."""
+    """Refuse an MP4, QuickTime, Matroska, AVI, WebP, GIF or MPEG-TS file of `size` bytes that should be longer."""
     if head[4:8] in (b"ftyp", b"moov", b"mdat", b"wide", b"free"):
         complete = _boxes_fit(file, size)
     elif head.startswith(b"\x1a\x45\xdf\xa3"):
@@ -22,6 +23,8 @@ def check_complete(file: BinaryIO, head: bytes, size: int) -> None:
         complete = stated == 0xFFFFFFFF or stated + 8 <= size  # All ones: written to a pipe, length unknown.
     elif head.startswith(b"GIF8"):
         complete = _reaches_gif_trailer(file)
+    elif head[: 4 * TS_PACKET_BYTES : TS_PACKET_BYTES] == b"GGGG":  # Each packet starts with this byte.
+        complete = size % TS_PACKET_BYTES == 0
     else:
         return
     if not complete:
