@@ -1,0 +1,72 @@
+"""Writes that a crash or a full disk cannot leave half done."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from halation.errors import HalationError
+
+_UNFINISHED = ".partial"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Report a failure of the disk as one that names `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise HalationError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path for a file or a folder, which takes the name `path` once all of it is on disk."""
+    scratch = _scratch(path)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _delete(scratch)
+        try:
+            yield scratch
+            for written in (*(scratch.iterdir() if scratch.is_dir() else ()), scratch):
+                _sync(written)
+            scratch.replace(path)
+            _sync(path.parent)
+        finally:
+            _delete(scratch)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def remove(path: Path) -> None:
+    """Delete a folder so that it is never seen with only some of its files."""
+    _delete(path.replace(_scratch(path)))
+
+
+def remove_unfinished(folder: Path) -> None:
+    """Delete what a killed process left of its writes in `folder`."""
+    for scratch in folder.glob(f".*{_UNFINISHED}"):
+        _delete(scratch)
+
+
+def _scratch(path: Path) -> Path:
+    return path.with_name(f".{path.name}{_UNFINISHED}")
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

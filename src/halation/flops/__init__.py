@@ -1,0 +1,7 @@
+"""FLOP formulas. They count matmuls and convs at two FLOPs a multiply-add, and attention as its full square."""
+
+from halation.flops.dit import DiTShape, compute_dit_work
+from halation.flops.wan_vae import compute_wan_vae_encoder_flops
+from halation.flops.work import Work
+
+__all__ = ["DiTShape", "Work", "compute_dit_work", "compute_wan_vae_encoder_flops"]

@@ -1,0 +1,17 @@
+"""The record in which a step reports what it did."""
+
+from dataclasses import astuple, dataclass
+
+
+@dataclass(frozen=True)
+class Work:
+    samples: int = 0
+    tokens: int = 0
+    forward_flops: int = 0
+    backward_flops: int = 0
+    padding_flops: int = 0  # the part of `forward_flops` spent on padding tokens
+    recomputed_flops: int = 0  # repeated by activation checkpointing: hardware work, but not model work
+    vae_flops: int = 0
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))

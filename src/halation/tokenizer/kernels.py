@@ -1,0 +1,68 @@
+"""The two operations that the VAE spends its time in, in their plain and differentiable form.
+
+Activations are [B,T,H,W,C] throughout, which is channels-last to every conv.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Filter(NamedTuple):
+    """A conv's parameters. Time is never padded: the caller supplies the earlier frames."""
+
+    weight: Tensor  # [out, in, time, height, width]
+    bias: Tensor | None
+    stride: tuple[int, int, int]
+    padding: tuple[int, int]  # height, width
+
+    def flops(self, output: Tensor) -> int:
+        return 2 * output.numel() * math.prod(self.weight.shape[1:])
+
+
+def widen(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def rms_norm(x: Tensor, gain: Tensor) -> Tensor:
+    """Normalise over channels, in float32 at least. Wan floors the vector's length at 1e-12."""
+    wide = widen(x)
+    return wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-24 / x.shape[-1]) * gain.flatten()
+
+
+def activate(x: Tensor, gain: Tensor | None, history: Tensor | None) -> Tensor:
+    """A causal conv's input: the frames in `history`, then `x` after its norm and SiLU."""
+    if gain is not None:
+        x = F.silu(rms_norm(x, gain)).to(x.dtype)
+    return x if history is None else torch.cat([history, x], dim=1)
+
+
+def frames_as_batch(x: Tensor) -> Tensor:
+    """[B,T,H,W,C] as the channels-last [B*T,C,H,W] of a 2D operation."""
+    return x.flatten(0, 1).permute(0, 3, 1, 2)
+
+
+def batch_as_frames(x: Tensor, batch: int) -> Tensor:
+    return x.permute(0, 2, 3, 1).unflatten(0, (batch, -1))
+
+
+def convolve(x: Tensor, conv: Filter) -> Tensor:
+    if conv.weight.shape[2] == 1:
+        y = F.conv2d(frames_as_batch(x), conv.weight[:, :, 0], conv.bias, conv.stride[1:], conv.padding)
+        return batch_as_frames(y, len(x))
+    return F.conv3d(x.movedim(-1, 1), conv.weight, conv.bias, conv.stride, (0, *conv.padding)).movedim(1, -1)
+
+
+class Kernels:
+    """How the layers compute. The tuned path replaces both methods and nothing else."""
+
+    def activate(self, x: Tensor, gain: Tensor | None, history: Tensor | None) -> Tensor:
+        return activate(x, gain, history)
+
+    def convolve(self, x: Tensor, conv: Filter, residual: Tensor | None) -> tuple[Tensor, int]:
+        """The conv plus `residual`, and the FLOPs that it took."""
+        y = convolve(x, conv)
+        return y if residual is None else y + residual, conv.flops(y)

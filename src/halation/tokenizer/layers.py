@@ -1,0 +1,160 @@
+"""The layers of the Wan VAE. They hold weights only; what a chunk leaves for the next one is in its `Pass`.
+
+Attributes are named as in diffusers' checkpoints.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from halation.tokenizer.kernels import Filter, Kernels, batch_as_frames, frames_as_batch, rms_norm
+
+State = tuple[Tensor, ...]
+
+
+class Pass:
+    """One chunk's way through the layers, which read the old state and write the new one in the order that they run.
+
+    The first chunk of a clip has no state, and is exactly one frame long.
+    """
+
+    def __init__(self, state: State | None, kernels: Kernels, last: bool) -> None:
+        self.first = state is None
+        self.kernels = kernels
+        self.flops = 0
+        self.new_state: list[Tensor] = []
+        self._old_state = iter(state or ())
+        self._last = last
+
+    def recall(self) -> Tensor | None:
+        return None if self.first else next(self._old_state)
+
+    def remember(self, frames: Tensor, count: int) -> None:
+        """Keep the last `count` frames, with zeros for those before the clip began."""
+        if not self._last:
+            # The pad also copies, so that the state does not keep the whole chunk alive.
+            kept = frames[:, -count:]
+            self.new_state.append(F.pad(kept, (0, 0, 0, 0, 0, 0, count - kept.shape[1], 0)))
+
+
+class Norm(nn.Module):
+    def __init__(self, channels: int, axes: int = 3) -> None:
+        super().__init__()
+        self.gamma = nn.Parameter(torch.ones(channels, *[1] * axes))
+
+
+class Conv(nn.Module):
+    """A conv that is causal in time, with the norm and SiLU before it and the residual add after it."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: tuple[int, ...], stride: tuple[int, int, int] = (1, 1, 1)):
+        super().__init__()
+        bound = 1 / math.sqrt(inputs * math.prod(kernel))
+        self.weight = nn.Parameter(torch.empty(outputs, inputs, *kernel).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(outputs).uniform_(-bound, bound))
+        self.stride = stride
+        self.padding = (kernel[-1] // 2 if stride[-1] == 1 else 0,) * 2
+        self.lookback = kernel[0] - stride[0] if len(kernel) == 3 else 0  # frames
+
+    def forward(self, x: Tensor, run: Pass, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+        weight = self.weight if self.weight.ndim == 5 else self.weight.unsqueeze(2)
+        if self.lookback:
+            x = run.kernels.activate(x, norm.gamma if norm else None, run.recall())
+            run.remember(x, self.lookback)
+            if run.first:
+                weight = weight[:, :, -1:]  # The other taps see only zeros.
+        y, flops = run.kernels.convolve(x, Filter(weight, self.bias, self.stride, self.padding), residual)
+        run.flops += flops
+        return y
+
+
+class ResidualBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.norm1 = Norm(inputs)
+        self.conv1 = Conv(inputs, outputs, (3, 3, 3))
+        self.norm2 = Norm(outputs)
+        self.conv2 = Conv(outputs, outputs, (3, 3, 3))
+        self.conv_shortcut = Conv(inputs, outputs, (1, 1, 1)) if inputs != outputs else None
+
+    def forward(self, x: Tensor, run: Pass) -> Tensor:
+        shortcut = self.conv_shortcut(x, run) if self.conv_shortcut else x
+        return self.conv2(self.conv1(x, run, self.norm1), run, self.norm2, shortcut)
+
+
+class Attention(nn.Module):
+    """One head, within each frame."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.norm = Norm(channels, axes=2)
+        self.to_qkv = Conv(channels, 3 * channels, (1, 1))
+        self.proj = Conv(channels, channels, (1, 1))
+
+    def forward(self, x: Tensor, run: Pass) -> Tensor:
+        qkv = self.to_qkv(rms_norm(x, self.norm.gamma).to(x.dtype), run).flatten(2, 3)  # frames stand in for heads
+        run.flops += 4 * x.numel() * qkv.shape[2]
+        return self.proj(F.scaled_dot_product_attention(*qkv.chunk(3, dim=-1)).reshape(x.shape), run, residual=x)
+
+
+class Middle(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.resnets = nn.ModuleList(ResidualBlock(channels, channels) for _ in range(2))
+        self.attentions = nn.ModuleList([Attention(channels)])
+
+    def forward(self, x: Tensor, run: Pass) -> Tensor:
+        return self.resnets[1](self.attentions[0](self.resnets[0](x, run), run), run)
+
+
+class Downsample(nn.Module):
+    """Halve space, then time. A clip's first frame stays a frame of its own."""
+
+    def __init__(self, channels: int, in_time: bool) -> None:
+        super().__init__()
+        self.resample = nn.ModuleDict({"1": Conv(channels, channels, (3, 3), stride=(1, 2, 2))})
+        self.time_conv = Conv(channels, channels, (3, 1, 1), stride=(2, 1, 1)) if in_time else None
+
+    def forward(self, x: Tensor, run: Pass) -> Tensor:
+        x = self.resample["1"](F.pad(x, (0, 0, 0, 1, 0, 1)), run)
+        if self.time_conv is None:
+            return x
+        if run.first:
+            run.remember(x, self.time_conv.lookback)
+            return x
+        return self.time_conv(x, run)
+
+
+class Upsample(nn.Module):
+    """Double time, then space. A clip's first frame is not doubled, and later frames do not look back at it."""
+
+    def __init__(self, inputs: int, outputs: int, in_time: bool) -> None:
+        super().__init__()
+        self.resample = nn.ModuleDict({"1": Conv(inputs, outputs, (3, 3))})
+        self.time_conv = Conv(inputs, 2 * inputs, (3, 1, 1)) if in_time else None
+
+    def forward(self, x: Tensor, run: Pass) -> Tensor:
+        if self.time_conv and run.first:
+            run.remember(torch.zeros_like(x), self.time_conv.lookback)
+        elif self.time_conv:
+            x = self.time_conv(x, run).unflatten(-1, (2, -1)).movedim(-2, 2).flatten(1, 2)
+        return self.resample["1"](batch_as_frames(F.interpolate(frames_as_batch(x), scale_factor=2.0), len(x)), run)
+
+
+def pool_shortcut(x: Tensor, channels: int, in_space: bool, in_time: bool) -> Tensor:
+    """Wan 2.2's way around an encoder stage: fold what the stage halves into channels, and average groups of them."""
+    if in_space:
+        x = batch_as_frames(F.avg_pool2d(frames_as_batch(x), 2), len(x))
+    if in_time:
+        x = F.pad(x, (0, 0, 0, 0, 0, 0, x.shape[1] % 2, 0)).unflatten(1, (-1, 2)).movedim(2, -1).flatten(-2)
+    return x if x.shape[-1] == channels else x.unflatten(-1, (channels, -1)).mean(-1)
+
+
+def repeat_shortcut(x: Tensor, channels: int, in_time: bool, first: bool) -> Tensor:
+    """Wan 2.2's way around a decoder stage: repeat channels, and unfold them into what the stage doubles."""
+    batch, _, height, width, inputs = x.shape
+    frames = 2 if in_time else 1
+    x = x.repeat_interleave(channels * frames * 4 // inputs, dim=-1).unflatten(-1, (channels, frames, 2, 2))
+    x = x.permute(0, 1, 5, 2, 6, 3, 7, 4).reshape(batch, -1, 2 * height, 2 * width, channels)
+    return x[:, -1:] if first else x

@@ -1,0 +1,103 @@
+"""Finding a tokenizer's files, on disk or on the Hugging Face Hub, and reading them without running their code."""
+
+import json
+import pickle
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from halation.errors import HalationError
+
+CONFIG_FILE = "config.json"
+WEIGHTS_FILE = "diffusion_pytorch_model.safetensors"
+DIFFUSERS_CLASS = "AutoencoderKLWan"
+_ORIGINAL_FILES = "Wan2.?_VAE.*"
+
+
+def read_source(source: str | Path) -> tuple[dict[str, Tensor], dict[str, Any] | None]:
+    """The weights under their stored names, and diffusers' config where there is one."""
+    path = Path(source).expanduser()
+    if not path.exists():
+        path = _download(str(source))
+    if path.is_file():
+        return _read_weights(path), _vae_config(path.parent) if path.name.startswith("diffusion_pytorch") else None
+    for folder in (path / "vae", path):
+        if config := _vae_config(folder):
+            return {
+                name: value for file in _weight_files(folder) for name, value in _read_weights(file).items()
+            }, config
+    if len(originals := sorted(path.glob(_ORIGINAL_FILES))) == 1:
+        return _read_weights(originals[0]), None
+    raise HalationError(
+        f"{source} holds no single Wan VAE: expected a {CONFIG_FILE} of class {DIFFUSERS_CLASS}, here or in vae/, "
+        "or one Wan2.1_VAE.pth or Wan2.2_VAE.pth"
+    )
+
+
+def _download(source: str) -> Path:
+    looks_local = Path(source).suffix in (".pth", ".pt", ".safetensors") or Path(source).parent.is_dir()
+    if looks_local or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
+        raise HalationError(f"the tokenizer {source} does not exist; give a file, a folder or a Hugging Face id")
+    from huggingface_hub import snapshot_download
+
+    try:
+        # In Wan's own repositories the weights at the top are a transformer of many gigabytes, so look before taking.
+        wanted = [CONFIG_FILE, f"vae/{CONFIG_FILE}", "vae/*.safetensors*", _ORIGINAL_FILES]
+        folder = Path(snapshot_download(source, allow_patterns=wanted))
+        if _vae_config(folder):
+            snapshot_download(source, allow_patterns="diffusion_pytorch_model*.safetensors*")
+    except Exception as error:  # The Hub's client raises its transport's errors, which change between its releases.
+        reason = str(error).strip().partition("\n")[0]
+        raise HalationError(
+            f"the tokenizer {source} does not exist here, and the Hugging Face Hub did not supply it: {reason}"
+        ) from error
+    return folder
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise HalationError(f"cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise HalationError(f"cannot read {path}: it is not a JSON object")
+    return content
+
+
+def _vae_config(folder: Path) -> dict[str, Any] | None:
+    config = _read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).is_file() else {}
+    return config if config.get("_class_name") == DIFFUSERS_CLASS else None
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    index = folder / f"{WEIGHTS_FILE}.index.json"
+    if index.is_file():
+        return [folder / name for name in sorted(set(_read_json(index).get("weight_map", {}).values()))]
+    for pattern in (WEIGHTS_FILE, "diffusion_pytorch_model.*.safetensors", "diffusion_pytorch_model.bin"):
+        if files := sorted(folder.glob(pattern)):
+            return files[:1]
+    raise HalationError(f"{folder} has no {WEIGHTS_FILE}; its download may not have finished")
+
+
+def _read_weights(path: Path) -> dict[str, Tensor]:
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+        if start.startswith(b"version https://git-lfs"):
+            raise HalationError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
+        is_safetensors = start[8:9] == b"{"  # after the header's 8-byte length
+        weights = load_file(path) if is_safetensors else torch.load(path, map_location="cpu", weights_only=True)
+    except HalationError:
+        raise
+    except pickle.UnpicklingError as error:
+        raise HalationError(f"{path} is not a file of tensors alone, and pickled code is never run") from error
+    except (OSError, RuntimeError, EOFError, LookupError, ValueError, SafetensorError) as error:
+        raise HalationError(f"cannot read {path}, which may be cut off or damaged: {error}") from error
+    if not isinstance(weights, dict) or not all(isinstance(value, Tensor) for value in weights.values()):
+        raise HalationError(f"{path} does not map names to tensors, as a Wan VAE checkpoint does")
+    return weights

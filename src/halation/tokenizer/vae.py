@@ -1,0 +1,151 @@
+"""The Wan VAE as two pure steps, `(chunk, state) -> (output, state)`, with a state of fixed shape."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from halation.geometry import DECODER_TIME_STAGES, ENCODER_TIME_STAGES, STAGES, VAEShape
+from halation.tokenizer.kernels import Kernels
+from halation.tokenizer.layers import (
+    Conv,
+    Downsample,
+    Middle,
+    Norm,
+    Pass,
+    ResidualBlock,
+    State,
+    Upsample,
+    pool_shortcut,
+    repeat_shortcut,
+)
+
+
+def _blocks(inputs: int, outputs: int, count: int) -> nn.ModuleList:
+    return nn.ModuleList(ResidualBlock(outputs if index else inputs, outputs) for index in range(count))
+
+
+class EncoderStage(nn.Module):
+    def __init__(self, shape: VAEShape, index: int) -> None:
+        super().__init__()
+        inputs, outputs = shape.encoder_widths[index : index + 2]
+        self.in_time = index in ENCODER_TIME_STAGES
+        self.has_shortcut = shape.version == "2.2"
+        self.resnets = _blocks(inputs, outputs, shape.blocks)
+        self.downsampler = Downsample(outputs, self.in_time) if index < STAGES - 1 else None
+
+    def forward(self, x: Tensor, run: Pass) -> Tensor:
+        y = x
+        for block in self.resnets:
+            y = block(y, run)
+        if self.downsampler:
+            y = self.downsampler(y, run)
+        if self.has_shortcut:
+            y = y + pool_shortcut(x, y.shape[-1], self.downsampler is not None, self.in_time)
+        return y
+
+
+class DecoderStage(nn.Module):
+    def __init__(self, shape: VAEShape, index: int) -> None:
+        super().__init__()
+        inputs, outputs = shape.decoder_widths[index : index + 2]
+        narrowing = 2 if shape.version == "2.1" else 1  # Wan 2.1 halves the channels when it upsamples.
+        self.in_time = index in DECODER_TIME_STAGES
+        self.has_shortcut = shape.version == "2.2" and index < STAGES - 1
+        self.resnets = _blocks(inputs // narrowing if index else inputs, outputs, shape.blocks + 1)
+        self.upsampler = Upsample(outputs, outputs // narrowing, self.in_time) if index < STAGES - 1 else None
+
+    def forward(self, x: Tensor, run: Pass) -> Tensor:
+        y = x
+        for block in self.resnets:
+            y = block(y, run)
+        if self.upsampler:
+            y = self.upsampler(y, run)
+        if self.has_shortcut:
+            y = y + repeat_shortcut(x, y.shape[-1], self.in_time, run.first)
+        return y
+
+
+class Encoder(nn.Module):
+    def __init__(self, shape: VAEShape) -> None:
+        super().__init__()
+        first, *_, last = shape.encoder_widths
+        self.conv_in = Conv(shape.pixel_channels, first, (3, 3, 3))
+        self.down_blocks = nn.ModuleList(EncoderStage(shape, index) for index in range(STAGES))
+        self.mid_block = Middle(last)
+        self.norm_out = Norm(last)
+        self.conv_out = Conv(last, 2 * shape.latent_channels, (3, 3, 3))
+
+    def forward(self, x: Tensor, run: Pass) -> Tensor:
+        for layer in (self.conv_in, *self.down_blocks, self.mid_block):
+            x = layer(x, run)
+        return self.conv_out(x, run, self.norm_out)
+
+
+class Decoder(nn.Module):
+    def __init__(self, shape: VAEShape) -> None:
+        super().__init__()
+        first, *_, last = shape.decoder_widths
+        self.conv_in = Conv(shape.latent_channels, first, (3, 3, 3))
+        self.mid_block = Middle(first)
+        self.up_blocks = nn.ModuleList(DecoderStage(shape, index) for index in range(STAGES))
+        self.norm_out = Norm(last)
+        self.conv_out = Conv(last, shape.pixel_channels, (3, 3, 3))
+
+    def forward(self, x: Tensor, run: Pass) -> Tensor:
+        for layer in (self.conv_in, self.mid_block, *self.up_blocks):
+            x = layer(x, run)
+        return self.conv_out(x, run, self.norm_out)
+
+
+class Stepped(NamedTuple):
+    output: Tensor  # [B,C,T,H,W]
+    state: State  # empty after the last chunk
+    flops: int
+
+
+Step = Callable[[Tensor, State | None, Kernels, bool], Stepped]
+
+
+class WanVAE(nn.Module):
+    def __init__(self, shape: VAEShape) -> None:
+        super().__init__()
+        self.shape = shape
+        self.encoder = Encoder(shape)
+        self.quant_conv = Conv(2 * shape.latent_channels, 2 * shape.latent_channels, (1, 1, 1))
+        self.post_quant_conv = Conv(shape.latent_channels, shape.latent_channels, (1, 1, 1))
+        self.decoder = Decoder(shape)
+
+    def encode_step(self, pixels: Tensor, state: State | None, kernels: Kernels, last: bool) -> Stepped:
+        """One frame and no state, or 4n frames, to the posterior's mean and log-variance along the channels."""
+        run, patch = Pass(state, kernels, last), self.shape.patch
+        # A patch's channels are ordered colour, column offset, row offset.
+        x = pixels.unflatten(4, (-1, patch)).unflatten(3, (-1, patch)).permute(0, 2, 3, 5, 1, 6, 4).flatten(4)
+        moments = self.quant_conv(self.encoder(x.contiguous(), run), run)
+        return Stepped(moments.movedim(-1, 1), tuple(run.new_state), run.flops)
+
+    def decode_step(self, latents: Tensor, state: State | None, kernels: Kernels, last: bool) -> Stepped:
+        """One latent frame and no state, or any number of later ones, to pixels that are not yet clamped."""
+        run, patch = Pass(state, kernels, last), self.shape.patch
+        x = self.decoder(self.post_quant_conv(latents.movedim(1, -1).contiguous(), run), run)
+        pixels = x.unflatten(4, (3, patch, patch)).permute(0, 4, 1, 2, 6, 3, 5).flatten(5, 6).flatten(3, 4)
+        return Stepped(pixels, tuple(run.new_state), run.flops)
+
+    def channels_last(self) -> "WanVAE":
+        """Store the weights as the convs read them, which saves a copy at each call."""
+        for conv in self.modules():
+            if isinstance(conv, Conv):
+                layout = torch.channels_last_3d if conv.weight.ndim == 5 else torch.channels_last
+                conv.weight.data = conv.weight.data.contiguous(memory_format=layout)
+        return self
+
+
+def stream(step: Step, clip: Tensor, chunk_length: int, kernels: Kernels) -> Iterator[Stepped]:
+    """Run a step over [B,C,T,H,W]: the first frame alone, then `chunk_length` frames at a time."""
+    state, start, frames = None, 0, clip.shape[2]
+    while start < frames:
+        stop = start + chunk_length if start else 1
+        stepped = step(clip[:, :, start:stop], state, kernels, stop >= frames)
+        state, start = stepped.state, stop
+        yield stepped

@@ -1,0 +1,148 @@
+"""A tokenizer from stored weights, and stored weights from a VAE."""
+
+import hashlib
+import json
+import logging
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from safetensors.torch import save
+from torch import Tensor
+
+from halation import files
+from halation.devices import computes_in, dtype_name
+from halation.errors import HalationError, check_format
+from halation.geometry import ENCODER_TIME_STAGES, STAGES, TEMPORAL_FACTOR, VAEShape
+from halation.sections import Section
+from halation.tokenizer.keys import diffusers_name, our_names
+from halation.tokenizer.published import PUBLISHED_STATISTICS
+from halation.tokenizer.sources import CONFIG_FILE, DIFFUSERS_CLASS, WEIGHTS_FILE, read_source
+from halation.tokenizer.tokenizer import WanTokenizer
+from halation.tokenizer.vae import WanVAE
+
+FORMAT_VERSION = 1
+_FORMAT_KEY = "_halation_format_version"  # diffusers passes over keys that start with an underscore
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+log = logging.getLogger(__name__)
+
+
+class TokenizerConfig(Section):
+    path: str
+    dtype: Literal["auto", "float32", "bfloat16", "float16", "float64"] = "auto"
+
+
+def load_tokenizer(
+    source: str | Path, dtype: torch.dtype = torch.float32, device: str | torch.device = "cpu"
+) -> WanTokenizer:
+    """Load a Wan 2.1 or 2.2 VAE from an original checkpoint, a diffusers folder or a Hugging Face id."""
+    if dtype not in _DTYPES:
+        raise HalationError(f"a tokenizer's dtype is one of {', '.join(map(str, _DTYPES))}, not {dtype!r}")
+    device = torch.device(device)
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise HalationError("this PyTorch sees no CUDA device; load the tokenizer with device='cpu'")
+    stored, config = read_source(source)
+    check_format((config or {}).get(_FORMAT_KEY, FORMAT_VERSION), FORMAT_VERSION, source)
+    vae = build_vae(stored, source)
+    mean, std = _statistics(vae.shape, config, source)
+    fingerprint = _fingerprint(vae, mean, std)
+
+    arithmetic = dtype if computes_in(dtype, device) else torch.float32
+    if arithmetic != dtype:
+        log.warning("This device has no %s instructions; the tokenizer computes in float32.", dtype_name(dtype))
+    # A copy, because safetensors maps the file, which may be replaced while a run goes on.
+    weights = {name: value.to(device, arithmetic, copy=True) for name, value in vae.state_dict().items()}
+    vae.load_state_dict(weights, assign=True)
+    return WanTokenizer(vae, mean, std, dtype, fingerprint)
+
+
+def build_vae(stored: dict[str, Tensor], source: object) -> WanVAE:
+    """The VAE that holds exactly these weights, whose names and shapes give its version and widths."""
+    weights = {ours: stored[theirs] for theirs, ours in our_names(stored).items()}
+    try:
+        shape = _read_shape(weights)
+    except KeyError as error:
+        raise HalationError(f"{source} is not a whole Wan VAE: it has no {error.args[0]}") from error
+    with torch.device("meta"):
+        vae = WanVAE(shape)
+    expected = {name: value.shape for name, value in vae.state_dict().items()}
+    faults = [f"{name} is missing" for name in expected if name not in weights]
+    for name, value in weights.items():
+        if name not in expected:
+            faults.append(f"{name} is unknown")
+        elif value.shape != expected[name]:
+            faults.append(f"{name} is {[*value.shape]}, not {[*expected[name]]}")
+    if faults:
+        more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
+        raise HalationError(f"{source} does not fit a Wan {shape.version} VAE: {'; '.join(faults[:3])}{more}")
+    vae.requires_grad_(False).load_state_dict(weights, assign=True)
+    return vae
+
+
+def _read_shape(weights: dict[str, Tensor]) -> VAEShape:
+    width, pixel_channels = weights["encoder.conv_in.weight"].shape[:2]
+    stage_widths = [len(weights[f"encoder.down_blocks.{stage}.resnets.0.conv1.weight"]) for stage in range(STAGES)]
+    multipliers = tuple(stage_width // width for stage_width in stage_widths)
+    return VAEShape(
+        version="2.1" if pixel_channels == 3 else "2.2",
+        width=width,
+        decoder_width=len(weights["decoder.conv_in.weight"]) // multipliers[-1],
+        latent_channels=len(weights["post_quant_conv.weight"]),
+        multipliers=multipliers,
+        blocks=sum(name.startswith("encoder.down_blocks.0.") and name.endswith("conv1.weight") for name in weights),
+    )
+
+
+def _statistics(shape: VAEShape, config: dict[str, Any] | None, source: object) -> tuple[list[float], list[float]]:
+    if config and bool(config.get("is_residual")) != (shape.version == "2.2"):
+        # These shortcuts have no weights, so only the config can tell of them.
+        raise HalationError(f"{source} has the weights of Wan {shape.version}, but its is_residual does not agree")
+    origin = config or PUBLISHED_STATISTICS[shape.version]
+    mean, std = list(origin.get("latents_mean") or ()), list(origin.get("latents_std") or ())
+    finite = all(isinstance(value, int | float) and math.isfinite(value) for value in mean + std)
+    if not (len(mean) == len(std) == shape.latent_channels and finite and min(std) > 0):
+        raise HalationError(
+            f"{source} needs a {CONFIG_FILE} in diffusers' layout with a latents_mean and a positive latents_std "
+            f"for each of its {shape.latent_channels} latent channels"
+        )
+    return mean, std
+
+
+def _fingerprint(vae: WanVAE, mean: list[float], std: list[float]) -> str:
+    """The same for the same weights, whatever their file layout and the dtype that they are loaded in."""
+    digest = hashlib.sha256(torch.tensor([mean, std], dtype=torch.float32).numpy().data)
+    for _, value in sorted(vae.state_dict().items()):
+        digest.update(value.float().contiguous().numpy().data)
+    return digest.hexdigest()[:16]
+
+
+def save_tokenizer(vae: WanVAE, mean: Sequence[float], std: Sequence[float], folder: Path) -> None:
+    """Write a folder that both `load_tokenizer` and diffusers' `AutoencoderKLWan` open."""
+    shape = vae.shape
+    config = {
+        "_class_name": DIFFUSERS_CLASS,
+        _FORMAT_KEY: FORMAT_VERSION,
+        "base_dim": shape.width,
+        "decoder_base_dim": shape.decoder_width,
+        "z_dim": shape.latent_channels,
+        "dim_mult": shape.multipliers,
+        "num_res_blocks": shape.blocks,
+        "attn_scales": [],
+        "temperal_downsample": [stage in ENCODER_TIME_STAGES for stage in range(STAGES - 1)],  # diffusers' spelling
+        "is_residual": shape.version == "2.2",
+        "in_channels": shape.pixel_channels,
+        "out_channels": shape.pixel_channels,
+        "patch_size": shape.patch if shape.patch > 1 else None,
+        "scale_factor_temporal": TEMPORAL_FACTOR,
+        "scale_factor_spatial": shape.spatial_factor,
+        "latents_mean": list(mean),
+        "latents_std": list(std),
+    }
+    weights = {diffusers_name(name, shape): value.cpu().contiguous() for name, value in vae.state_dict().items()}
+    with files.atomic(folder) as scratch:
+        scratch.mkdir()
+        (scratch / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n")
+        (scratch / WEIGHTS_FILE).write_bytes(save(weights, metadata={"format": "pt"}))
