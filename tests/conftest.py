@@ -2,7 +2,12 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
+import yaml
+from builders import diffusers_vae, write_class_folders
 from hypothesis import settings
+
+import halation
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -15,3 +20,55 @@ def shared():
     if not folder.is_dir():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{folder} is absent")
     return folder
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def tokenizer_path(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    diffusers_vae("2.1", width=4, num_res_blocks=1).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def pictures(tmp_path_factory):
+    return write_class_folders(tmp_path_factory.mktemp("pictures"))
+
+
+@pytest.fixture(scope="session")
+def config_path(tmp_path_factory, tokenizer_path, pictures):
+    config = {
+        "job": {"path_local": "???"},
+        "data": {"path": str(pictures), "size": "32x32", "global_batch_size": 8},
+        "tokenizer": {"path": str(tokenizer_path), "dtype": "float32"},
+        "model": {"hidden_size": 32, "depth": 2, "num_heads": 2, "patch_size": 2},
+        "optimizer": {"lr": 3e-3, "warmup_steps": 2},
+        "trainer": {"max_iter": 12, "save_iter": 3, "logging_iter": 1, "validation_iter": 3, "precision": "float32"},
+    }
+    path = tmp_path_factory.mktemp("config") / "config.yaml"
+    path.write_text(yaml.safe_dump(config))
+    return path
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def train(config_path, run):
+    def train(*overrides, callbacks=(), run=run):
+        return halation.train(config_path, [f"job.path_local={run}", *overrides], callbacks)
+
+    return train
+
+
+@pytest.fixture(scope="session")
+def finished_run(config_path, tmp_path_factory):
+    """The config, run without interruption. Tests must not change it."""
+    return halation.train(config_path, [f"job.path_local={tmp_path_factory.mktemp('finished')}"])

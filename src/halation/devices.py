@@ -10,7 +10,7 @@ def default_device() -> torch.device:
 
 
 def computes_in(dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether the device has instructions for `dtype`. Emulated, 16-bit arithmetic is many times slower than float32."""
+    """Whether the device has instructions for `dtype`. Emulated 16-bit floats are far slower than float32."""
     if dtype.itemsize > 2:
         return True
     if device.type == "cuda":

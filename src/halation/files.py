@@ -1,10 +1,13 @@
-"""Writes that a crash or a full disk cannot leave half done."""
+"""File access with errors that name the file, and writes that a crash or a full disk cannot leave half done."""
 
+import itertools
+import json
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from halation.errors import HalationError
 
@@ -70,3 +73,19 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def unused_name(path: Path) -> Path:
+    """`path`, with a number after it if it is taken."""
+    names = (path.with_name(f"{path.name}.{number}") if number else path for number in itertools.count())
+    return next(name for name in names if not name.exists())
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise HalationError(f"cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise HalationError(f"cannot read {path}: it is not a JSON object")
+    return content

@@ -1,6 +1,5 @@
 """Finding a tokenizer's files, on disk or on the Hugging Face Hub, and reading them without running their code."""
 
-import json
 import pickle
 import re
 from pathlib import Path
@@ -12,6 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from halation.errors import HalationError
+from halation.files import read_json
 
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "diffusion_pytorch_model.safetensors"
@@ -59,25 +59,15 @@ def _download(source: str) -> Path:
     return folder
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise HalationError(f"cannot read {path}: {error}") from error
-    if not isinstance(content, dict):
-        raise HalationError(f"cannot read {path}: it is not a JSON object")
-    return content
-
-
 def _vae_config(folder: Path) -> dict[str, Any] | None:
-    config = _read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).is_file() else {}
+    config = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).is_file() else {}
     return config if config.get("_class_name") == DIFFUSERS_CLASS else None
 
 
 def _weight_files(folder: Path) -> list[Path]:
     index = folder / f"{WEIGHTS_FILE}.index.json"
     if index.is_file():
-        return [folder / name for name in sorted(set(_read_json(index).get("weight_map", {}).values()))]
+        return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
     for pattern in (WEIGHTS_FILE, "diffusion_pytorch_model.*.safetensors", "diffusion_pytorch_model.bin"):
         if files := sorted(folder.glob(pattern)):
             return files[:1]

@@ -34,7 +34,7 @@ class WanTokenizer:
         self.device = vae.quant_conv.weight.device
         self.latent_ch = vae.shape.latent_channels
         self.spatial_compression_factor = vae.shape.spatial_factor
-        self._compute_dtype = vae.quant_conv.weight.dtype
+        self.compute_dtype = vae.quant_conv.weight.dtype
         wide = widen(vae.quant_conv.bias)
         self._mean, self._std = (wide.new_tensor(values).view(-1, 1, 1, 1) for values in (mean, std))
         self._kernels = Kernels()
@@ -86,12 +86,12 @@ class WanTokenizer:
         return pixels.clamp_(-1, 1)
 
     def _encode_step(self, pixels: Tensor, state: State | None, kernels: Kernels, last: bool) -> Stepped:
-        stepped = self.vae.encode_step(pixels.to(self.device, self._compute_dtype), state, kernels, last)
+        stepped = self.vae.encode_step(pixels.to(self.device, self.compute_dtype), state, kernels, last)
         return stepped._replace(output=(stepped.output[:, : self.latent_ch] - self._mean) / self._std)
 
     def _decode_step(self, latents: Tensor, state: State | None, kernels: Kernels, last: bool) -> Stepped:
         raw = latents.to(self.device) * self._std + self._mean
-        return self.vae.decode_step(raw.to(self._compute_dtype), state, kernels, last)
+        return self.vae.decode_step(raw.to(self.compute_dtype), state, kernels, last)
 
     def _empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)
@@ -99,7 +99,7 @@ class WanTokenizer:
     def _chunk_latents(self, chunk_frames: int | None, latents: Tensor, channels: int) -> int:
         if chunk_frames is None:
             positions = latents[:, 0, 0].numel() * (self.spatial_compression_factor // self.vae.shape.patch) ** 2
-            latent_frame_bytes = TEMPORAL_FACTOR * positions * channels * self._compute_dtype.itemsize
+            latent_frame_bytes = TEMPORAL_FACTOR * positions * channels * self.compute_dtype.itemsize
             return min(max(_CHUNK_BYTES // latent_frame_bytes, 1), _MAX_CHUNK_LATENTS)
         if chunk_frames < 1 or chunk_frames % TEMPORAL_FACTOR:
             raise HalationError(f"chunk_frames must be a positive multiple of {TEMPORAL_FACTOR}, not {chunk_frames}")

@@ -4,11 +4,12 @@ import hashlib
 import json
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from pydantic import Field
 from safetensors.torch import save
 from torch import Tensor
 
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 class TokenizerConfig(Section):
-    path: str
+    path: str = Field(min_length=1)
     dtype: Literal["auto", "float32", "bfloat16", "float16", "float64"] = "auto"
 
 
@@ -100,7 +101,7 @@ def _statistics(shape: VAEShape, config: dict[str, Any] | None, source: object) 
     if config and bool(config.get("is_residual")) != (shape.version == "2.2"):
         # These shortcuts have no weights, so only the config can tell of them.
         raise HalationError(f"{source} has the weights of Wan {shape.version}, but its is_residual does not agree")
-    origin = config or PUBLISHED_STATISTICS[shape.version]
+    origin: Mapping[str, Any] = config or PUBLISHED_STATISTICS[shape.version]
     mean, std = list(origin.get("latents_mean") or ()), list(origin.get("latents_std") or ())
     finite = all(isinstance(value, int | float) and math.isfinite(value) for value in mean + std)
     if not (len(mean) == len(std) == shape.latent_channels and finite and min(std) > 0):

@@ -1,0 +1,55 @@
+"""What the trainer and the callbacks need of a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TypedDict
+
+import torch
+from torch import Tensor, nn
+
+from halation.data.batches import Batch
+from halation.flops import Work
+from halation.models.ema import EMA
+from halation.tokenizer import WanTokenizer
+
+
+class StepOutput(TypedDict):
+    sample_losses: Tensor  # [B]
+    sigma: Tensor  # [B]
+    work: Work
+
+
+class DiffusionModel(nn.Module, ABC):
+    """A network with its loss and its sampler, on a frozen tokenizer."""
+
+    def __init__(self, network: nn.Module, tokenizer: WanTokenizer, precision: torch.dtype) -> None:
+        super().__init__()
+        self.network = network  # float32, with its repeated layers in `network.blocks`
+        self.tokenizer = tokenizer
+        self.precision = precision
+        self.device = tokenizer.device
+        self.ema: EMA | None = None
+
+    @abstractmethod
+    def training_step(self, batch: Batch, latents: Tensor) -> StepOutput:
+        """The losses of a micro-batch. All that is random in them comes from the batch's seeds."""
+
+    def autocast(self) -> AbstractContextManager[object]:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == torch.bfloat16)
+
+    def ema_scope(self) -> AbstractContextManager[None]:
+        """Compute with the averaged weights, where there are any."""
+        return self.ema.applied() if self.ema else nullcontext()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Eval mode that leaves no trace on training: no gradients, random numbers or newly compiled graphs."""
+        was_training = self.training
+        gpus = [self.device] if self.device.type == "cuda" else []
+        try:
+            with torch.no_grad(), torch.random.fork_rng(gpus), torch.compiler.set_stance("force_eager"):
+                self.eval()
+                yield
+        finally:
+            self.train(was_training)

@@ -1,0 +1,40 @@
+"""The `model` section for `kind: dit`."""
+
+from typing import Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from halation.models.checkpointing import CheckpointingConfig
+from halation.sections import Section
+
+# Depth, hidden size and heads.
+PRESETS = {"S": (12, 384, 6), "B": (12, 768, 12), "L": (24, 1024, 16), "XL": (28, 1152, 16)}
+
+
+class DiTConfig(Section):
+    kind: Literal["dit"] = "dit"
+    preset: Literal["S", "B", "L", "XL"] = "S"
+    depth: PositiveInt | None = None  # Each of these three overrides the preset.
+    hidden_size: PositiveInt | None = None
+    num_heads: PositiveInt | None = None
+    patch_size: PositiveInt = 2
+    class_dropout: float = Field(default=0.1, ge=0, lt=1)
+    shift: PositiveFloat = 1.0
+    activation_checkpointing: CheckpointingConfig = CheckpointingConfig()
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        depth, hidden_size, num_heads = PRESETS[self.preset]
+        return {
+            "depth": self.depth or depth,
+            "hidden_size": self.hidden_size or hidden_size,
+            "num_heads": self.num_heads or num_heads,
+            "patch_size": self.patch_size,
+        }
+
+    @model_validator(mode="after")
+    def _check_width(self) -> Self:
+        width, heads = self.sizes["hidden_size"], self.sizes["num_heads"]
+        if width % heads or width % 4:
+            raise ValueError(f"hidden_size {width} must be a multiple of num_heads {heads}, and of 4 for the positions")
+        return self

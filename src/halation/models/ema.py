@@ -1,0 +1,48 @@
+"""An exponential moving average of a network's weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import nn
+
+from halation.sections import Section
+
+
+class EMAConfig(Section):
+    enabled: bool = True
+    relative_width: float = Field(default=0.1, gt=0, le=0.28)  # the power profile has none wider than 12^-0.5
+    decay: float | None = Field(default=None, gt=0, lt=1)  # a constant decay in place of the power profile
+
+
+def power_exponent(relative_width: float) -> float:
+    """Karras et al. 2024 (EDM2): the gamma with width^2 = (gamma + 1) / ((gamma + 2)^2 (gamma + 3))."""
+    inverse_square = relative_width**-2
+    return float(np.roots([1, 7, 16 - inverse_square, 12 - inverse_square]).real.max())
+
+
+class EMA:
+    def __init__(self, network: nn.Module, config: EMAConfig) -> None:
+        self._live = dict(network.named_parameters())
+        self.weights = {name: value.detach().to(torch.float32, copy=True) for name, value in self._live.items()}
+        self._constant_decay, self._gamma = config.decay, power_exponent(config.relative_width)
+
+    @torch.no_grad()
+    def update(self, step: int) -> None:
+        """Fold in the weights after optimizer step `step`, counted from 1."""
+        decay = self._constant_decay or (1 - 1 / step) ** (self._gamma + 1)
+        torch._foreach_lerp_(list(self.weights.values()), list(self._live.values()), 1 - decay)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Let the network compute with the averages. Storage is exchanged, so nothing is copied or rounded."""
+        before = {name: value.data for name, value in self._live.items()}
+        try:
+            for name, value in self._live.items():
+                value.data = self.weights[name]
+            yield
+        finally:
+            for name, value in self._live.items():
+                value.data = before[name]

@@ -1,0 +1,135 @@
+"""Small inputs for the tests, and readers of what a run leaves behind."""
+
+import gzip
+import json
+import os
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+WAN22_OPTIONS = {
+    "is_residual": True,
+    "in_channels": 12,
+    "out_channels": 12,
+    "patch_size": 2,
+    "scale_factor_spatial": 16,
+}
+
+
+def relative_error(actual, expected):
+    assert actual.shape == expected.shape
+    return float((actual.double() - expected.double()).norm() / expected.double().norm())
+
+
+def random_pixels(batch, frames, height=32, width=32):
+    return torch.rand(batch, 3, frames, height, width, generator=torch.Generator().manual_seed(frames)) * 2 - 1
+
+
+def diffusers_vae(version, width=8, channels=4, **options):
+    """Every parameter is random, because gains of one and biases of zero hide mistakes."""
+    from diffusers import AutoencoderKLWan
+
+    torch.manual_seed(0)
+    vae = AutoencoderKLWan(
+        base_dim=width,
+        z_dim=channels,
+        latents_mean=torch.randn(channels).mul(0.1).tolist(),
+        latents_std=torch.rand(channels).add(0.5).tolist(),
+        **({"decoder_base_dim": 12, **WAN22_OPTIONS} if version == "2.2" else {}),
+        **options,
+    )
+    for name, parameter in vae.requires_grad_(False).named_parameters():
+        if name.endswith("gamma"):
+            parameter.uniform_(0.5, 1.5)
+    return vae.eval()
+
+
+def _statistics(vae):
+    return (torch.tensor(vae.config[key]).view(-1, 1, 1, 1) for key in ("latents_mean", "latents_std"))
+
+
+def diffusers_encode(vae, pixels):
+    mean, std = _statistics(vae)
+    return (vae.encode(pixels).latent_dist.mean - mean) / std
+
+
+def diffusers_decode(vae, latents):
+    mean, std = _statistics(vae)
+    return vae.decode(latents * std + mean).sample
+
+
+def counted_flops(work):
+    """PyTorch's count. It sees attention only in the math backend."""
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        work()
+    return counter.get_total_flops()
+
+
+def write_class_folders(root, classes=("ant", "bee", "cat"), each=14):
+    """Noisy pictures in which class k is bright in colour k."""
+    random = np.random.default_rng(0)
+    for index, name in enumerate(classes):
+        (root / name).mkdir(parents=True)
+        for number in range(each):
+            picture = random.integers(0, 80, (32, 32, 3), np.uint8)
+            picture[..., index % 3] += 170
+            Image.fromarray(picture).save(root / name / f"{number}.png")
+    return root
+
+
+def write_idx(path, array):
+    content = bytes([0, 0, 8, array.ndim]) + struct.pack(f">{array.ndim}I", *array.shape) + array.tobytes()
+    path.write_bytes(gzip.compress(content) if path.suffix == ".gz" else content)
+
+
+def metric_rows(run):
+    return [json.loads(line) for line in (Path(run) / "metrics.jsonl").read_text().splitlines()]
+
+
+def metric(run, key):
+    """By step. A value that was logged twice for a step is a failure."""
+    pairs = [(row["step"], row[key]) for row in metric_rows(run) if key in row]
+    assert len(pairs) == len(dict(pairs))
+    return dict(pairs)
+
+
+def saved_steps(run):
+    return [int(path.name.removeprefix("step_")) for path in sorted(Path(run).glob("checkpoints/step_*[0-9]"))]
+
+
+def saved_tensors(run):
+    newest = Path(run) / "checkpoints" / f"step_{saved_steps(run)[-1]:09d}"
+    return {
+        (file.stem, name): value for file in newest.glob("*.safetensors") for name, value in load_file(file).items()
+    }
+
+
+def assert_same_run(run, expected):
+    for key in ("train/loss", "train/grad_norm", "val/loss", "val/loss_ema"):
+        assert metric(run, key) == metric(expected, key) != {}
+    torch.testing.assert_close(saved_tensors(run), saved_tensors(expected), rtol=0, atol=0)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
+
+
+def start_halation(*arguments, env=(), **options):
+    """The command line in a process of its own, able to import the callbacks in `faults`."""
+    env = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), **dict(env)}
+    command = [sys.executable, "-m", "halation", *map(str, arguments)]
+    return subprocess.Popen(command, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
+
+
+def run_halation(*arguments, **options):
+    process = start_halation(*arguments, **options)
+    stdout, stderr = process.communicate(timeout=1500)
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
