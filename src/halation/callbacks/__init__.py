@@ -1,0 +1,9 @@
+"""The built-in callbacks, and the base classes for one's own."""
+
+from halation.callbacks.compile_tokenizer import CompileTokenizer
+from halation.callbacks.dit_image_sample import DiTImageSampleCallback
+from halation.callbacks.hardware import HardwareTarget
+from halation.callbacks.mfu import MFUCallback
+from halation.training.hooks import Callback, EveryN
+
+__all__ = ["Callback", "CompileTokenizer", "DiTImageSampleCallback", "EveryN", "HardwareTarget", "MFUCallback"]

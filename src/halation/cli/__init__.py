@@ -1,0 +1,39 @@
+"""The command line. Each command imports its job only when it runs, so that `--help` does not load torch."""
+
+import logging
+import sys
+
+import typer
+
+from halation.cli import demo, fit_tokenizer, sample, train
+from halation.errors import HalationError
+from halation.terminal import console
+
+app = typer.Typer(
+    help="Train diffusion transformers on a fast, exact Wan video tokenizer.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (demo.demo, train.train, sample.sample, fit_tokenizer.fit_tokenizer):
+    app.command()(command)
+
+
+class _ConsoleHandler(logging.Handler):
+    """Prints through the console, which keeps messages clear of the progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        console.print(f"{'warning: ' if record.levelno >= logging.WARNING else ''}{record.getMessage()}")
+
+
+def main() -> None:
+    log = logging.getLogger("halation")
+    log.setLevel(logging.INFO)
+    log.addHandler(_ConsoleHandler())
+    log.propagate = False
+    try:
+        app(prog_name="halation")
+    except HalationError as error:
+        console.print(f"error: {error}")
+        sys.exit(2)

@@ -1,0 +1,1 @@
+"""Whole tasks. Configs become objects here, and nowhere else."""

@@ -1,0 +1,90 @@
+"""One YAML file, then dotted overrides, to a checked config."""
+
+import codecs
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from halation.errors import HalationError
+from halation.sections import validate
+from halation.training.config import Config
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
+
+_MAX_BYTES = 2**20
+_PARSE_ERRORS = (yaml.YAMLError, OmegaConfBaseException, RecursionError)
+
+
+def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
+    """Paths come back absolute, so that the config means the same from any working directory."""
+    tree = _read(source)
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        key, equals, _ = override.partition("=")
+        if not (key and equals):
+            raise HalationError(f"the override {override!r} is not key=value, such as trainer.max_iter=1000")
+        try:
+            tree.merge_with_dotlist([override])
+        except (*_PARSE_ERRORS, ValueError) as error:
+            raise HalationError(f"cannot apply the override {override!r}: {_brief(error)}") from error
+    try:
+        if missing := sorted(OmegaConf.missing_keys(tree)):
+            raise HalationError(f"no value for {', '.join(missing)}; set each in the file, or add {missing[0]}=VALUE")
+        config = validate(Config, OmegaConf.to_container(tree, resolve=True))
+    except OmegaConfBaseException as error:
+        raise HalationError(f"{error.full_key}: {_brief(error)}") from error
+
+    values = config.model_dump()
+    values["job"]["path_local"] = _absolute(config.job.path_local)
+    values["data"]["path"] = _absolute(config.data.path)
+    if Path(local := _absolute(config.tokenizer.path)).exists():  # Otherwise it may be a Hugging Face id.
+        values["tokenizer"]["path"] = local
+    return validate(Config, values)
+
+
+def to_yaml(config: Config) -> str:
+    return OmegaConf.to_yaml(config.model_dump(mode="json"))
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def _brief(error: Exception) -> str:
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        return f"line {error.problem_mark.line + 1}: {error.problem}"
+    return "it nests too deeply" if isinstance(error, RecursionError) else str(error).partition("\n")[0]
+
+
+def _read(source: ConfigSource) -> DictConfig:
+    if isinstance(source, Config):
+        source = source.model_dump(mode="json")
+    name = "the config" if isinstance(source, Mapping) else f"the config {source}"
+    try:
+        tree = OmegaConf.create(dict(source) if isinstance(source, Mapping) else _read_text(Path(source).expanduser()))
+    except _PARSE_ERRORS as error:
+        raise HalationError(f"cannot read {name}: {_brief(error)}") from error
+    except AssertionError:  # OmegaConf's answer to a file that holds one number
+        tree = OmegaConf.create([])
+    if not isinstance(tree, DictConfig):
+        raise HalationError(f"{name} must hold sections such as job, data and model")
+    return tree
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_BYTES + 1)
+        if len(content) > _MAX_BYTES:
+            raise HalationError(f"{path} is over {_MAX_BYTES // 2**20} MiB, which is too large for a config")
+        return content.decode(
+            "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        )
+    except OSError as error:
+        raise HalationError(f"cannot read the config {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise HalationError(f"the config {path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from error

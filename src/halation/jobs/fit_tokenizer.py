@@ -1,0 +1,60 @@
+"""Fit a small Wan-shaped tokenizer to a dataset."""
+
+import logging
+import tempfile
+from pathlib import Path
+
+import torch
+
+from halation import files
+from halation.data.layouts import open_dataset
+from halation.data.pool import ClipPool
+from halation.devices import default_device
+from halation.errors import HalationError
+from halation.geometry import Size, VAEShape, check_frames, check_size
+from halation.tokenizer.weights import save_tokenizer
+from halation.training.tokenizer_fit import fit, measure, new_vae
+
+log = logging.getLogger(__name__)
+
+
+def fit_tokenizer(
+    data: Path,
+    out: Path,
+    shape: VAEShape,
+    size: Size,
+    *,
+    frames: int,
+    steps: int,
+    batch_size: int,
+    lr: float,
+    seed: int,
+) -> float:
+    """Write the tokenizer to `out`, and give its PSNR in dB."""
+    check_size(size, shape.spatial_factor, "--size", f"the compression of Wan {shape.version}")
+    check_frames(frames)
+    if not 0 < lr < 1:
+        raise HalationError(f"--lr must lie between 0 and 1, not {lr}")
+    out = out.resolve()
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise HalationError(f"{out} exists already, and a run may depend on it; remove it or choose another --out")
+    dataset = open_dataset(data, by_class=False)
+    with files.writing(out):  # Learn now, not after the fit, whether the result can be kept.
+        out.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out.parent).close()
+    pool = ClipPool(dataset, size, frames, seed)
+    if not pool.has_video:
+        log.info("Fitting on single frames: this tokenizer will suit pictures, and not video.")
+
+    device = default_device()
+
+    def draw() -> torch.Tensor:
+        return pool.draw(batch_size).to(device)
+
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(seed)
+        vae = new_vae(shape).to(device)
+        fit(vae, draw, steps, lr)
+    measured = measure(vae, draw)
+    save_tokenizer(vae, measured.mean, measured.std, out)
+    return measured.psnr

@@ -1,0 +1,47 @@
+"""A training run's whole config."""
+
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+
+from halation.data.config import DataConfig
+from halation.models.dit import DiTConfig
+from halation.models.ema import EMAConfig
+from halation.sections import Section
+from halation.tokenizer.weights import TokenizerConfig
+from halation.training.loggers import LoggersConfig
+from halation.training.optimizer import OptimizerConfig
+
+
+class JobConfig(Section):
+    path_local: str = Field(min_length=1)
+    seed: int = Field(default=0, ge=0, lt=2**63)
+
+
+class TrainerConfig(Section):
+    max_iter: PositiveInt
+    grad_accum_iter: PositiveInt = 1
+    logging_iter: PositiveInt = 10
+    validation_iter: NonNegativeInt = 1000  # 0 for never
+    save_iter: PositiveInt = 1000
+    keep_last: PositiveInt | None = 3
+    max_skipped_steps: NonNegativeInt = 5  # in a row, for a non-finite loss or gradient
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    compile: bool = False
+
+
+class Config(Section):
+    job: JobConfig
+    data: DataConfig
+    tokenizer: TokenizerConfig
+    model: DiTConfig = DiTConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    trainer: TrainerConfig
+    ema: EMAConfig = EMAConfig()
+    loggers: LoggersConfig = LoggersConfig()
+    callbacks: dict[str, dict[str, Any] | None] = Field(default_factory=dict)  # checked against their constructors
+
+    @field_validator("callbacks", mode="before")
+    @classmethod
+    def _allow_empty_heading(cls, callbacks: Any) -> Any:
+        return {} if callbacks is None else callbacks

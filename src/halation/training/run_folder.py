@@ -1,0 +1,63 @@
+"""A run's folder, and the lock that keeps a second process out of it."""
+
+import errno
+import fcntl
+import json
+import logging
+import os
+import socket
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from halation import files
+from halation.errors import HalationError, check_format
+
+FORMAT_VERSION = 1
+
+log = logging.getLogger(__name__)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.metrics = path / "metrics.jsonl"
+        self.samples = path / "samples"
+        self.checkpoints = path / "checkpoints"
+        self.skipped = path / "skipped.txt"
+        self._record = path / "run.json"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """A POSIX lock dies with its process, and unlike flock's is not kept alive by forked loader workers."""
+        with files.writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / ".lock").open("a+")
+        with lock:
+            try:
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno in (errno.EACCES, errno.EAGAIN):
+                    lock.seek(0)
+                    raise HalationError(
+                        f"{self.path} is in use by another process ({lock.read()}); stop it, or change job.path_local"
+                    ) from None
+                log.warning("%s cannot be locked (%s); start no second run in it.", self.path, error.strerror)
+            with files.writing(self.path):
+                lock.truncate(0)
+                os.write(lock.fileno(), f"{os.getpid()} on {socket.gethostname()}".encode())
+            yield
+
+    def claim(self) -> str:
+        """Make this a run folder if it is not one yet, and give the run's id."""
+        if not self._record.exists():
+            for theirs in (self.config, self.metrics, self.skipped):
+                if theirs.exists():
+                    kept = theirs.replace(files.unused_name(theirs.with_suffix(f".original{theirs.suffix}")))
+                    log.warning("%s was not written by a run; it is now %s.", theirs, kept.name)
+            files.write_text(self._record, json.dumps({"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex[:12]}))
+        record = files.read_json(self._record)
+        check_format(record.get("format_version"), FORMAT_VERSION, self._record)
+        return record["id"]

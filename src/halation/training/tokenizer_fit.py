@@ -1,0 +1,79 @@
+"""Training a small VAE, with the same steps that later encode and decode."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from halation.errors import HalationError
+from halation.geometry import VAEShape
+from halation.terminal import progress
+from halation.tokenizer.kernels import Kernels
+from halation.tokenizer.layers import Attention, Conv, ResidualBlock
+from halation.tokenizer.vae import Step, WanVAE, stream
+from halation.training.optimizer import Optimizer, OptimizerConfig
+
+_KL_WEIGHT = 1e-3
+_STATISTICS_BATCHES = 32
+
+
+class Measured(NamedTuple):
+    mean: list[float]  # of each latent channel
+    std: list[float]
+    psnr: float  # dB, on the data that was fitted
+
+
+def new_vae(shape: VAEShape) -> WanVAE:
+    """A VAE that starts shallow and frame by frame, from where it learns fastest."""
+    vae = WanVAE(shape)
+    with torch.no_grad():
+        for layer in vae.modules():
+            if isinstance(layer, Conv):
+                current = layer.weight[:, :, -1] if layer.lookback else layer.weight
+                layer.weight.zero_()
+                current.normal_(std=current[0].numel() ** -0.5)
+        for layer in vae.modules():
+            if isinstance(layer, ResidualBlock | Attention):
+                nn.init.zeros_((layer.conv2 if isinstance(layer, ResidualBlock) else layer.proj).weight)
+    return vae.channels_last()
+
+
+def fit(vae: WanVAE, draw: Callable[[], Tensor], steps: int, lr: float) -> None:
+    """Minimise the squared and absolute errors of the pixels, with a light KL term that keeps the latents smooth."""
+    schedule = OptimizerConfig(
+        lr=lr, betas=(0.9, 0.95), warmup_steps=steps // 20, decay_steps=steps, final_lr_ratio=0.02
+    )
+    optimizer = Optimizer(vae, schedule)
+    with progress("Fitting the tokenizer", steps) as advance:
+        for step in range(1, steps + 1):
+            pixels = draw()
+            mean, log_variance = _whole(vae.encode_step, pixels).chunk(2, dim=1)
+            log_variance = log_variance.clamp(-30, 20)
+            error = _whole(vae.decode_step, mean + (log_variance / 2).exp() * torch.randn_like(mean)) - pixels
+            kl = (mean.square() + log_variance.exp() - 1 - log_variance).mean() / 2
+            loss = (error.square() + error.abs()).mean() + _KL_WEIGHT * kl
+            loss.backward()
+            if optimizer.step(step, loss) is None:
+                raise HalationError(f"the tokenizer's loss is non-finite at step {step}; lower --lr")
+            advance()
+
+
+@torch.no_grad()
+def measure(vae: WanVAE, draw: Callable[[], Tensor]) -> Measured:
+    channels, errors = [], []
+    for _ in range(_STATISTICS_BATCHES):
+        pixels = draw()
+        latents = _whole(vae.encode_step, pixels)[:, : vae.shape.latent_channels]
+        channels.append(latents.transpose(0, 1).flatten(1))
+        errors.append((_whole(vae.decode_step, latents).clamp(-1, 1) - pixels).square().mean())
+    std, mean = torch.std_mean(torch.cat(channels, dim=1), dim=1)
+    psnr = float(10 * (4 / torch.stack(errors).mean()).log10())  # Pixels span 2.
+    if math.isnan(psnr) or not std.isfinite().all():
+        raise HalationError("the fitted tokenizer gives non-finite values; lower --lr")
+    return Measured(mean.tolist(), std.clamp(min=1e-4).tolist(), psnr)
+
+
+def _whole(step: Step, clip: Tensor) -> Tensor:
+    return torch.cat([stepped.output for stepped in stream(step, clip, clip.shape[2], Kernels())], dim=2)

@@ -1,0 +1,178 @@
+"""MFU on real runs. Sleeps give steps a known least length; no test asks the machine to be fast."""
+
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import pytest
+import torch
+from builders import counted_flops, metric, metric_rows
+
+from halation.callbacks import Callback, EveryN, HardwareTarget, MFUCallback
+from halation.callbacks.hardware import listed_target
+from halation.flops import Work
+
+QUIET = ("trainer.validation_iter=0", "trainer.max_iter=4")
+
+
+def mfu(every_n=4, hit_thres=0, **options):
+    return MFUCallback(every_n, hit_thres=hit_thres, hardware_target=HardwareTarget("toy", 0.5), **options)
+
+
+@pytest.fixture
+def report(train, tmp_path):
+    def report(*overrides, before=(), **options):
+        run = train(*QUIET, *overrides, callbacks=[*before, mfu(**options)], run=tmp_path / f"run{time.monotonic_ns()}")
+        return metric_rows(run)[-1]
+
+    return report
+
+
+class Stopwatch(Callback):
+    def __init__(self):
+        self.ends = {}
+
+    def on_training_step_start(self, model, data_batch, iteration):
+        time.sleep(0.2)
+
+    def on_training_step_end(self, model, data_batch, output_batch, loss, iteration):
+        self.ends[iteration] = time.perf_counter()
+
+
+class Rewrite(Callback):
+    def __init__(self, change):
+        self.change = change
+
+    def on_training_step_batch_end(self, model, data_batch, output_batch, loss, iteration):
+        output_batch["work"] = self.change(output_batch["work"])
+
+
+@pytest.mark.parametrize("accumulation", [1, 4])
+def test_flops_equal_pytorchs_count_of_the_run(report, accumulation):
+    row = {}
+    counted = counted_flops(lambda: row.update(report(f"trainer.grad_accum_iter={accumulation}")))
+    assert row["mfu/avg_flops_per_step"] == counted / 4
+    achieved = counted / 4 / row["mfu/avg_time_per_step_s"] / 1e12
+    assert (row["mfu/achieved_tflops_per_gpu"], row["mfu/toy"]) == pytest.approx((achieved, achieved / 0.5))
+
+
+def test_the_first_window_has_as_many_steps_of_time_as_of_work(report):
+    watch = Stopwatch()
+    row = report("trainer.save_iter=99", before=[watch], hit_thres=2)
+    assert row["mfu/steps_in_window"] == 2
+    assert row["mfu/avg_time_per_step_s"] == pytest.approx((watch.ends[4] - watch.ends[2]) / 2, rel=0.1)
+
+
+def test_warm_up_starts_again_in_each_process(train):
+    train("trainer.max_iter=7", callbacks=[mfu(3, hit_thres=3)])
+    assert metric(train(callbacks=[mfu(3, hit_thres=3)]), "mfu/steps_in_window") == {6: 3, 12: 2}
+
+
+def test_every_micro_batch_counts_and_not_only_the_last(report):
+    sizes = iter([1, 2, 3, 10] * 4)
+    uneven = Rewrite(lambda work: Work(forward_flops=next(sizes)))
+    assert report("trainer.grad_accum_iter=4", before=[uneven])["mfu/avg_flops_per_step"] == 16
+
+
+def test_the_vae_share_does_not_change_with_accumulation(report):
+    whole, split, without = report(), report("trainer.grad_accum_iter=4"), report(include_vae_encoder=False)
+    share = 100 * (1 - without["mfu/avg_flops_per_step"] / whole["mfu/avg_flops_per_step"])
+    assert whole["mfu/vae_flops_percentage"] == split["mfu/vae_flops_percentage"] == pytest.approx(share)
+    assert without["mfu/vae_flops_percentage"] == 0 < share
+
+
+def test_recomputation_is_hardware_work_and_not_model_work(report):
+    plain, row = report(), {}
+    counted = counted_flops(lambda: row.update(report("model.activation_checkpointing.mode=full")))
+    assert row["mfu/avg_flops_per_step"] == plain["mfu/avg_flops_per_step"] and plain["hfu/toy"] == plain["mfu/toy"]
+    assert row["hfu/toy"] / row["mfu/toy"] == pytest.approx(counted / 4 / row["mfu/avg_flops_per_step"])
+    assert row["hfu/toy"] > row["mfu/toy"]
+
+
+def test_zero_flops_give_zeros(report):
+    row = report(before=[Rewrite(lambda work: Work())])
+    assert row["mfu/toy"] == row["mfu/vae_flops_percentage"] == 0
+
+
+def test_the_backward_ratio_and_padding(report):
+    work = Work(forward_flops=100, backward_flops=200)
+    padded = [Rewrite(lambda _: replace(work, padding_flops=25))]
+    assert report(before=padded, backwardpass_ratio=1)["mfu/avg_flops_per_step"] == 200
+    assert report(before=padded, include_padding=False)["mfu/avg_flops_per_step"] == 225
+
+
+def test_occasional_work_is_in_the_time_shares_but_not_in_the_window(report):
+    class Slow(EveryN):
+        def every_n_impl(self, *arguments):
+            time.sleep(1)
+
+    watch = Stopwatch()
+    row = report("trainer.save_iter=1", before=[Slow(2), watch], hit_thres=1)
+    wall, window = watch.ends[4] - watch.ends[1], 3 * row["mfu/avg_time_per_step_s"]
+    assert 3 * 0.2 <= window <= wall - 2 - 0.9 * row["time/saving"] * wall
+    shares = {key: value for key, value in row.items() if key.startswith("time/")}
+    assert sum(shares.values()) == pytest.approx(1)
+    assert min(shares[f"time/{name}"] for name in ("data_wait", "tokenizer", "model", "optimizer", "saving")) > 0
+
+
+def test_a_step_that_compiles_is_left_out(report):
+    class Compiles(Callback):
+        def on_training_step_start(self, model, data_batch, iteration):
+            if iteration == 2:
+                torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+
+    row = report(before=[Compiles()])
+    assert row["mfu/steps_in_window"] == 3 and row["time/compile"] > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "peak"),
+    [
+        ("NVIDIA A100-SXM4-80GB", 312),
+        ("NVIDIA H100 80GB HBM3", 989),
+        ("NVIDIA H100 NVL", 835),
+        ("NVIDIA H100 PCIe", 756),
+        ("NVIDIA H200", 989),
+        ("NVIDIA B200", 2250),
+        ("NVIDIA GB200", 2250),
+        ("AMD Instinct MI300X", 1300),
+        ("NVIDIA GeForce RTX 4090", None),
+        ("NVIDIA RTX A1000", None),
+        ("NVIDIA H200 NVL", None),
+        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", None),
+    ],
+)
+def test_each_gpu_has_its_own_peak_or_none(name, peak):
+    assert getattr(listed_target(name, torch.bfloat16), "peak_tflops", None) == peak
+    assert listed_target(name, torch.float32) is None
+
+
+def test_an_unlisted_device_is_measured_and_named_so(train):
+    row = metric_rows(train(*QUIET, "callbacks.mfu={every_n: 4, hit_thres: 1}"))[-1]
+    (key,) = (key for key in row if key.startswith("mfu/") and key.endswith("_float32_measured"))
+    assert 0 < row[key] < 1
+
+
+RANK = """
+import sys, torch.distributed as dist, halation
+rank, store, config, *overrides = sys.argv[1:]
+dist.init_process_group("gloo", init_method=f"file://{store}", rank=int(rank), world_size=2)
+halation.train(config, overrides)
+dist.destroy_process_group()
+"""
+
+
+def test_every_rank_counts(report, config_path, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    options = [*QUIET, "callbacks.mfu={every_n: 4, hit_thres: 0, hardware_target: {name: toy, peak_tflops: 1}}"]
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-c", RANK, str(rank), tmp_path / "store", config_path, *options]  # noqa: RUF005
+            + [f"job.path_local={tmp_path}/rank{rank}", f"data.global_batch_size={samples}"]
+        )
+        for rank, samples in enumerate((4, 12))
+    ]
+    assert [rank.wait(timeout=180) for rank in ranks] == [0, 0]
+    assert metric(tmp_path / "rank0", "mfu/avg_flops_per_step") == {4: report()["mfu/avg_flops_per_step"]}

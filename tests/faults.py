@@ -1,0 +1,65 @@
+"""Callbacks that make things go wrong at a chosen moment."""
+
+import os
+import resource
+import signal
+import sys
+import time
+from pathlib import Path
+
+from halation.callbacks import Callback
+
+
+class Signal(Callback):
+    """Signal the whole process group in mid-step, as a terminal or a scheduler does."""
+
+    def __init__(self, name, step):
+        self.number, self.step = signal.Signals[name], step
+
+    def on_training_step_batch_end(self, model, data_batch, output_batch, loss, iteration):
+        if iteration + 1 == self.step:
+            os.killpg(0, self.number)
+
+
+class KillOnEvent(Callback):
+    """SIGKILL this process alone, just before a file operation that Python audits."""
+
+    def __init__(self, event, path):
+        self.event, self.path = event, path
+
+    def on_train_start(self, model, iteration):
+        def audit(event, arguments):
+            if event == self.event and str(arguments[0]).endswith(self.path):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        sys.addaudithook(audit)
+
+
+class LimitFileSize(Callback):
+    """From `step` on, the system refuses large writes part of the way through, as it does on a full disk."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def on_training_step_end(self, model, data_batch, output_batch, loss, iteration):
+        if iteration == self.step:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+
+class WaitForFile(Callback):
+    def __init__(self, path):
+        self.path = Path(path)
+
+    def on_train_start(self, model, iteration):
+        print("waiting", flush=True)
+        while not self.path.exists():
+            time.sleep(0.05)
+
+
+class PoisonPixels(Callback):
+    def __init__(self, steps):
+        self.steps = steps
+
+    def on_training_step_start(self, model, data_batch, iteration):
+        if iteration + 1 in self.steps:
+            data_batch["pixels"][0, 0, 0, 0, 0] = float("nan")

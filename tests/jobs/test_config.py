@@ -1,0 +1,109 @@
+from pathlib import Path
+
+import pytest
+import yaml
+from builders import metric, saved_steps
+
+import halation
+from halation import HalationError
+from halation.jobs.callbacks import build_callbacks
+from halation.jobs.config import load_config
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("trainer.max_iters=3", "trainer.max_iters: unknown key; did you mean max_iter"),
+        ("optimiser.lr=1", "optimiser: unknown key; did you mean optimizer"),
+        ("model.activation_checkpointing.mod=full", "activation_checkpointing.mod: unknown key; did you mean mode"),
+        ("callbacks.mfuu.every_n=1", "callbacks.mfuu: unknown key; did you mean mfu"),
+        ("callbacks.mfu={every_n: 1, hit_thresh: 1}", "callbacks.mfu.hit_thresh: unknown key; did you mean hit_thres"),
+        ("callbacks.mfu.hit_thres=1", "callbacks.mfu.every_n: this key is required"),
+        ("callbacks.mfu.every_n=0", "callbacks.mfu: every_n and step_size must be at least 1"),
+        ("callbacks.dit_image_sample.class_ids=[0,3]", "class id 3 is out of range; the data has ids 0 to 2"),
+        ("callbacks.mine._target_=nowhere.Mine", "cannot import nowhere.Mine"),
+        ("callbacks.mine._target_=pathlib.Path", "not a subclass"),
+        ("callbacks.mine={_target_: faults.PoisonPixels, step: 1}", r"callbacks.mine: .* the class takes \(steps\)"),
+        ("data.path=/no/such/data", "/no/such/data does not exist"),
+        ("tokenizer.path=/no/such/vae", "/no/such/vae does not exist"),
+        ("data.size=40x32", r"data.size is 40x32.*multiple of 16.*patch_size 2\); use 32x32 or 48x32"),
+        ("data.size=big", "data.size: 'big' is not a size"),
+        ("data.frames=8", r"data.frames: a clip must have 4n\+1 frames, not 8; use 5 or 9"),
+        ("data.frames=5", "a DiT trains on pictures"),
+        ("data.held_out=42", "leaves none of the 42 samples"),
+        ("trainer.grad_accum_iter=3", "use one of 1, 2, 4, 8"),
+        ("trainer.precision=fp16", "trainer.precision: .*'bfloat16', not 'fp16'"),
+        ("model.num_heads=5", "hidden_size 32 must be a multiple of num_heads 5"),
+        ("optimizer.lr=.nan", "optimizer.lr: .*finite"),
+        ("ema=true", "ema: expected keys with values"),
+        ("optimizer.lr=${nothing}", "optimizer.lr: .*'nothing' not found"),
+        ("optimizer.lr=[1", "cannot apply the override"),
+        ("trainer.max_iter", "is not key=value"),
+        ("job.path_local=???", "no value for job.path_local"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_written(train, run, override, message):
+    with pytest.raises(HalationError, match=message):
+        train(override)
+    assert not run.exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "job: this key is required"),
+        (b"- a\n", "must hold sections"),
+        (b"42\n", "must hold sections"),
+        (b"job:\n\tseed: 1\n", "line 2"),
+        (b"job: {}\njob: {}\n", "duplicate key job"),
+        (b"job: !!python/object/apply:os.getcwd []\n", "line 1"),
+        (b"# caf\xe9\n", "not UTF-8"),
+        (b"job: " + b"[" * 2000 + b"]" * 2000, "cannot read the config"),
+        (b"#" * 2**21, "too large"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_files_that_are_no_config(tmp_path, content, message):
+    (tmp_path / "config.yaml").write_bytes(content)
+    with pytest.raises(HalationError, match=message):
+        load_config(tmp_path / "config.yaml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_as_windows_saves_them(config_path, tmp_path, encoding):
+    (tmp_path / "windows.yaml").write_text(config_path.read_text(), encoding=encoding, newline="\r\n")
+    assert load_config(tmp_path / "windows.yaml", ["job.path_local=r"]) == load_config(
+        config_path, ["job.path_local=r"]
+    )
+
+
+def test_the_saved_config_is_the_same_config(config_path, finished_run):
+    expected = load_config(config_path, [f"job.path_local={finished_run}"])
+    assert load_config(finished_run / "config.yaml") == expected
+    assert load_config(yaml.safe_load((finished_run / "config.yaml").read_text())) == load_config(expected) == expected
+
+
+def test_callbacks_keep_their_order_and_null_switches_one_off():
+    entries = {
+        "mine": {"_target_": "faults.PoisonPixels", "steps": [1]},
+        "dit_image_sample": None,
+        "mfu": {"every_n": 2},
+    }
+    assert [type(callback).__name__ for callback in build_callbacks(entries)] == ["PoisonPixels", "MFUCallback"]
+
+
+def test_the_examples_are_valid():
+    paths = sorted(EXAMPLES.glob("*.yaml"))
+    assert paths
+    for path in paths:
+        assert len(build_callbacks(load_config(path, ["data.path=pictures"]).callbacks)) == 3
+
+
+def test_the_reference_config_runs_as_written(shared, pictures, run):
+    paths = [f"job.path_local={run}", f"data.path={pictures}", f"tokenizer.path={shared}/golden/wan22_tiny.pth"]
+    halation.train(shared / "configs/dit.yaml", paths)
+    assert list(metric(run, "train/loss")) == list(range(1, 21))
+    assert metric(run, "mfu/steps_in_window") == {10: 5, 15: 5, 20: 5}
+    assert saved_steps(run) == [10, 15, 20] and len(list(run.glob("samples/*.png"))) == 2

@@ -1,0 +1,85 @@
+"""Real processes, killed, signalled and starved of disk."""
+
+import random
+import signal
+import time
+
+import pytest
+from builders import assert_same_run, metric, run_halation, saved_steps, start_halation
+
+SAMPLING = "callbacks.dit_image_sample={every_n: 2, num_steps: 2}"
+
+
+@pytest.fixture
+def command(config_path, run):
+    return ["train", config_path, f"job.path_local={run}"]
+
+
+def fault(kind, **arguments):
+    return [
+        f"callbacks.fault._target_=faults.{kind}",
+        *(f"callbacks.fault.{key}={value}" for key, value in arguments.items()),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("event", "path", "left", "options"),
+    [
+        ("os.mkdir", ".step_000000003.partial", [], []),
+        ("open", ".step_000000006.partial/checkpoint.json", [3], ["data.num_workers=2"]),
+        ("os.rename", ".step_000000009.partial", [3, 6], [SAMPLING]),
+        ("os.rename", "step_000000003", [3, 6, 9, 12], []),
+        ("os.rename", ".ema_000000008.png.partial", [3, 6], ["data.num_workers=2", SAMPLING]),
+    ],
+    ids=["before any save", "in mid-save", "as a save ends", "while pruning", "while sampling"],
+)
+def test_sigkill_resumes_bit_for_bit(command, train, run, finished_run, event, path, left, options):
+    process = start_halation(*command, *options, *fault("KillOnEvent", event=event, path=path))
+    assert process.wait(timeout=120) == -signal.SIGKILL
+    assert saved_steps(run) == left
+    # At once, while the killed run's loader workers are still alive.
+    assert_same_run(train(*options), finished_run)
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == [f"step_{n:09d}" for n in (6, 9, 12)]
+    process.communicate(timeout=60)  # returns when the last of those workers has gone
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [[], ["data.num_workers=2", SAMPLING]])
+def test_sigkill_at_random_moments(command, train, tmp_path, options):
+    longer = ["trainer.max_iter=200", "trainer.save_iter=1"]
+    delays = random.Random(0)
+    for _ in range(8):
+        process = start_halation(*command, *longer, *options)
+        assert any(line.startswith("step ") for line in process.stderr)
+        time.sleep(delays.uniform(0, 0.15))
+        process.kill()
+        assert process.wait() == -signal.SIGKILL
+    assert_same_run(train(*longer, *options), train(*longer, run=tmp_path / "uninterrupted"))
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+def test_a_signal_saves_the_step_in_hand(command, train, run, finished_run, name):
+    result = run_halation(*command, "data.num_workers=2", *fault("Signal", name=name, step=5), start_new_session=True)
+    assert result.returncode == 128 + signal.Signals[name]
+    assert "step 5 saved" in result.stderr and "Traceback" not in result.stderr
+    assert saved_steps(run) == [3, 5]
+    assert_same_run(train(), finished_run)
+
+
+def test_a_failed_write_leaves_the_last_checkpoint_usable(command, train, run, finished_run):
+    result = run_halation(*command, "trainer.keep_last=1", *fault("LimitFileSize", step=7))
+    assert result.returncode == 2 and "cannot write" in result.stderr and "step_000000009" in result.stderr
+    assert [path.name for path in (run / "checkpoints").iterdir()] == ["step_000000006"]
+    assert_same_run(train(), finished_run)
+
+
+def test_a_second_process_is_turned_away(command, run, finished_run, tmp_path):
+    first = start_halation(*command, *fault("WaitForFile", path=tmp_path / "go"))
+    try:
+        assert first.stdout.readline() == "waiting\n"
+        second = run_halation(*command)
+    finally:
+        (tmp_path / "go").touch()
+        first.communicate(timeout=120)
+    assert second.returncode == 2 and f"in use by another process ({first.pid} on" in second.stderr
+    assert metric(run, "train/loss") == metric(finished_run, "train/loss")
