@@ -16,9 +16,9 @@ from halation.media import write_png
 from halation.training.run_folder import RunFolder
 
 _SIZE = Size(32, 32)
-_TOKENIZER = VAEShape("2.2", width=16, decoder_width=16, latent_channels=8)
+_TOKENIZER = VAEShape("2.1", width=8, decoder_width=8, latent_channels=4, blocks=1)
 _TOKENIZER_STEPS = 400
-_STEPS = 900
+_STEPS = 1500
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def run_demo(out: Path) -> Path:
             write_digits(digits)
         if not tokenizer.exists():
             psnr = fit_tokenizer(
-                digits, tokenizer, _TOKENIZER, _SIZE, frames=1, steps=_TOKENIZER_STEPS, batch_size=16, lr=3e-3, seed=0
+                digits, tokenizer, _TOKENIZER, _SIZE, frames=1, steps=_TOKENIZER_STEPS, batch_size=16, lr=5e-3, seed=0
             )
             log.info("The tokenizer gives the digits back at %.1f dB PSNR.", psnr)
     train(_config(out, digits, tokenizer, compiles))
@@ -58,18 +58,18 @@ def _config(out: Path, digits: Path, tokenizer: Path, compiles: bool) -> dict[st
         "job": {"path_local": str(out)},
         "data": {"path": str(digits), "size": str(_SIZE), "global_batch_size": 32},
         "tokenizer": {"path": str(tokenizer), "dtype": "float32"},
-        "model": {"hidden_size": 96, "depth": 3, "num_heads": 4, "patch_size": 1},
-        "optimizer": {"lr": 3e-3, "betas": [0.9, 0.99], "warmup_steps": 50, "decay_steps": _STEPS},
+        "model": {"hidden_size": 128, "depth": 3, "num_heads": 4, "patch_size": 2},
+        "optimizer": {"lr": 2e-3, "betas": [0.9, 0.99], "warmup_steps": 50, "decay_steps": _STEPS},
         "trainer": {
             "max_iter": _STEPS,
-            "logging_iter": _STEPS // 9,
+            "logging_iter": 100,
             "validation_iter": _STEPS // 3,
             "save_iter": _STEPS // 3,
             "precision": "float32",
         },
         "callbacks": {
             "compile_tokenizer": {"enabled": compiles},
-            "mfu": {"every_n": _STEPS // 9},
+            "mfu": {"every_n": 100},
             "dit_image_sample": {"every_n": _STEPS // 3, "class_ids": list(range(10)), "num_steps": 25},
         },
     }

@@ -16,6 +16,7 @@ from halation.tokenizer.vae import Step, WanVAE, stream
 from halation.training.optimizer import Optimizer, OptimizerConfig
 
 _KL_WEIGHT = 1e-3
+_FIRST_LOG_VARIANCE = -5.0  # At 0 the posterior's noise would drown the first steps' latents.
 _STATISTICS_BATCHES = 32
 
 
@@ -37,6 +38,7 @@ def new_vae(shape: VAEShape) -> WanVAE:
         for layer in vae.modules():
             if isinstance(layer, ResidualBlock | Attention):
                 nn.init.zeros_((layer.conv2 if isinstance(layer, ResidualBlock) else layer.proj).weight)
+        vae.quant_conv.bias[shape.latent_channels :] = _FIRST_LOG_VARIANCE
     return vae.channels_last()
 
 
