@@ -112,7 +112,7 @@ def main():
     args = parser.parse_args()
 
     torch.manual_seed(0)
-    torch.backends.cudnn.conv.fp32_precision = "ieee"  # or the float32 reference would be TF32
+    torch.backends.cudnn.allow_tf32 = False  # or the float32 reference would be TF32
     torch._dynamo.config.recompile_limit = 64  # or diffusers' later chunk variants would run uncompiled
     device = default_device()
     clip = (args.frames, args.size.height, args.size.width)

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import shutil
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,9 +25,12 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yield a scratch path for a file or a folder, which takes the name `path` once all of it is on disk."""
-    scratch = _scratch(path)
+def atomic(path: Path, *, shared: bool = False) -> Iterator[Path]:
+    """Yield a scratch path for a file or a folder, which takes the name `path` once all of it is on disk.
+
+    `shared` is for a path that several processes may write at once.
+    """
+    scratch = _scratch(path.with_name(f"{path.name}.{uuid.uuid4().hex}") if shared else path)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         _delete(scratch)

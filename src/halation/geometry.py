@@ -1,6 +1,7 @@
 """Sizes, frame counts and the dimensions of a Wan VAE."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -10,6 +11,11 @@ TEMPORAL_FACTOR = 4
 STAGES = 4
 ENCODER_TIME_STAGES = (1, 2)
 DECODER_TIME_STAGES = (0, 1)
+TIERS = {
+    "256": ["256x256", "320x256", "256x320", "320x192", "192x320"],
+    "480": ["640x640", "736x544", "544x736", "832x480", "480x832", "512x768"],
+    "720": ["960x960", "1104x832", "832x1104", "1280x720", "720x1280"],
+}
 
 
 class Size(NamedTuple):
@@ -25,6 +31,16 @@ def parse_size(text: str) -> Size:
     if not match:
         raise HalationError(f"{text!r} is not a size; write WIDTHxHEIGHT, such as 256x256")
     return Size(int(match[1]), int(match[2]))
+
+
+def parse_resolutions(resolutions: Iterable[str | int]) -> list[Size]:
+    """Sizes, each once, from sizes and from tiers, which stand for their aspect-ratio buckets."""
+    texts = [str(text) for text in ([resolutions] if isinstance(resolutions, str | int) else resolutions)]
+    if unknown := [text for text in texts if text.isdigit() and text not in TIERS]:
+        raise HalationError(f"{unknown[0]} is not a tier; use one of {', '.join(TIERS)}, or WIDTHxHEIGHT")
+    if not texts:
+        raise HalationError(f"name at least one resolution: a tier ({', '.join(TIERS)}) or WIDTHxHEIGHT")
+    return list(dict.fromkeys(parse_size(size) for text in texts for size in TIERS.get(text, [text])))
 
 
 def check_size(size: Size, multiple: int, name: str, reason: str) -> None:

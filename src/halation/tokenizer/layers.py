@@ -9,34 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halation.tokenizer.kernels import Filter, Kernels, batch_as_frames, frames_as_batch, rms_norm
-
-State = tuple[Tensor, ...]
-
-
-class Pass:
-    """One chunk's way through the layers, which read the old state and write the new one in the order that they run.
-
-    The first chunk of a clip has no state, and is exactly one frame long.
-    """
-
-    def __init__(self, state: State | None, kernels: Kernels, last: bool) -> None:
-        self.first = state is None
-        self.kernels = kernels
-        self.flops = 0
-        self.new_state: list[Tensor] = []
-        self._old_state = iter(state or ())
-        self._last = last
-
-    def recall(self) -> Tensor | None:
-        return None if self.first else next(self._old_state)
-
-    def remember(self, frames: Tensor, count: int) -> None:
-        """Keep the last `count` frames, with zeros for those before the clip began."""
-        if not self._last:
-            # The pad also copies, so that the state does not keep the whole chunk alive.
-            kept = frames[:, -count:]
-            self.new_state.append(F.pad(kept, (0, 0, 0, 0, 0, 0, count - kept.shape[1], 0)))
+from halation.tokenizer.kernels import Filter, batch_as_frames, frames_as_batch, rms_norm
+from halation.tokenizer.stream import Pass
 
 
 class Norm(nn.Module):
@@ -60,8 +34,8 @@ class Conv(nn.Module):
     def forward(self, x: Tensor, run: Pass, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
         weight = self.weight if self.weight.ndim == 5 else self.weight.unsqueeze(2)
         if self.lookback:
-            x = run.kernels.activate(x, norm.gamma if norm else None, run.recall())
-            run.remember(x, self.lookback)
+            x = run.kernels.activate(x, norm.gamma if norm else None, run.recall(self))
+            run.remember(self, x, self.lookback)
             if run.first:
                 weight = weight[:, :, -1:]  # The other taps see only zeros.
         y, flops = run.kernels.convolve(x, Filter(weight, self.bias, self.stride, self.padding), residual)
@@ -121,7 +95,7 @@ class Downsample(nn.Module):
         if self.time_conv is None:
             return x
         if run.first:
-            run.remember(x, self.time_conv.lookback)
+            run.remember(self.time_conv, x, self.time_conv.lookback)
             return x
         return self.time_conv(x, run)
 
@@ -136,7 +110,7 @@ class Upsample(nn.Module):
 
     def forward(self, x: Tensor, run: Pass) -> Tensor:
         if self.time_conv and run.first:
-            run.remember(torch.zeros_like(x), self.time_conv.lookback)
+            run.remember(self.time_conv, torch.zeros_like(x), self.time_conv.lookback)
         elif self.time_conv:
             x = self.time_conv(x, run).unflatten(-1, (2, -1)).movedim(-2, 2).flatten(1, 2)
         return self.resample["1"](batch_as_frames(F.interpolate(frames_as_batch(x), scale_factor=2.0), len(x)), run)

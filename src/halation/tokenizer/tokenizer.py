@@ -1,22 +1,28 @@
 """The frozen tokenizer: checked input, normalised latents, and a stream of chunks between them."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from halation.devices import require_compiler
 from halation.errors import HalationError
-from halation.geometry import TEMPORAL_FACTOR, Size, check_frames, check_size
+from halation.geometry import TEMPORAL_FACTOR, Size, check_frames, check_size, parse_resolutions
 from halation.tokenizer.kernels import Kernels, widen
-from halation.tokenizer.layers import State
-from halation.tokenizer.tuned import TunedKernels
-from halation.tokenizer.vae import Stepped, WanVAE, stream
+from halation.tokenizer.memory import DEFAULT_BUDGET, Sizes, choose_sizes
+from halation.tokenizer.stream import Plan, State, Step, Stepped, chunk_lengths, stream
+from halation.tokenizer.tuned.ahead import Bucket, build_ahead
+from halation.tokenizer.tuned.jit import compile_passes
+from halation.tokenizer.tuned.kernels import TunedKernels
+from halation.tokenizer.tuned.passes import Passes
+from halation.tokenizer.tuned.ranks import Ranks
+from halation.tokenizer.tuned.store import Store, user_cache
+from halation.tokenizer.vae import WanVAE
 
-# Long chunks spread the cost of reading the deep layers' weights; this bounds the widest activation of one.
-_CHUNK_BYTES = 256 * 2**20
-_MAX_CHUNK_LATENTS = 4
+log = logging.getLogger(__name__)
 
 
 class WanTokenizer:
@@ -37,7 +43,15 @@ class WanTokenizer:
         self.compute_dtype = vae.quant_conv.weight.dtype
         wide = widen(vae.quant_conv.bias)
         self._mean, self._std = (wide.new_tensor(values).view(-1, 1, 1, 1) for values in (mean, std))
-        self._kernels = Kernels()
+        self.memory_budget = DEFAULT_BUDGET  # bytes, beyond input, output and weights
+        self._tuned: TunedKernels | None = None
+        self._eager_sizes: set[Size] = set()  # at which the tuned path proved wrong
+        self._over_budget: set[Sizes] = set()
+
+    @property
+    def fallbacks(self) -> int:
+        """How many compiled passes and buckets proved wrong or could not be built, and run in plain PyTorch."""
+        return self._tuned.passes.fallbacks if self._tuned else 0
 
     def get_latent_num_frames(self, num_pixel_frames: int) -> int:
         return 1 + (check_frames(num_pixel_frames) - 1) // TEMPORAL_FACTOR
@@ -47,10 +61,40 @@ class WanTokenizer:
             raise HalationError(f"a clip has at least one latent frame, not {num_latent_frames}")
         return 1 + (num_latent_frames - 1) * TEMPORAL_FACTOR
 
-    def compile(self, dynamic: bool | None = False) -> "WanTokenizer":
-        """Switch to the tuned path, which is built on the first use of each shape. `dynamic` is torch.compile's."""
+    def compile(self, dynamic: bool | None = False, output_dir: str | Path | None = None) -> "WanTokenizer":
+        """Switch to the tuned path, which is built on the first use of each shape. `dynamic` is torch.compile's.
+
+        The measured conv strategies are kept under `output_dir`, or else in the user's cache.
+        """
         require_compiler(self.device, "compiling the tokenizer")
-        self._kernels = TunedKernels(dynamic)
+        self._tuned = TunedKernels(Passes(compile_passes(dynamic)), self._store(output_dir))
+        return self
+
+    def compile_encode(
+        self,
+        warmup_resolutions: Iterable[str],
+        output_dir: str | Path | None = None,
+        *,
+        batch_size: int = 1,
+        max_frames: int | None = None,
+        timeout_s: float = 3600,
+    ) -> "WanTokenizer":
+        """Build the tuned path now for these tiers and sizes, or load it if an earlier process has.
+
+        In a process group every rank must call this; they share the work, and wait `timeout_s` for one another.
+        """
+        frames = check_frames(5 if max_frames is None else max_frames)
+        if batch_size < 1:
+            raise HalationError(f"batch_size must be at least 1, not {batch_size}")
+        buckets = []
+        for size in parse_resolutions(warmup_resolutions):
+            check_size(size, self.spatial_compression_factor, "a warm-up resolution", "the tokenizer's compression")
+            sizes = self._sizes(size, frames, decoding=False)
+            longest = sizes.chunk_frames if max_frames is None else min(sizes.chunk_frames, max_frames - 1)
+            for clips in sorted({min(batch_size, sizes.clips), batch_size % sizes.clips} - {0}):
+                buckets.append(Bucket(size, clips, longest, sizes.piece_bytes, sizes.shortest_piece))
+        with self._frozen(), closing(Ranks(timeout_s)) as ranks:
+            self._tuned, self._eager_sizes = build_ahead(self.vae, buckets, self._store(output_dir), ranks)
         return self
 
     def encode(self, pixels: Tensor, *, chunk_frames: int | None = None) -> Tensor:
@@ -69,9 +113,7 @@ class WanTokenizer:
         latents = self._empty(
             batch, self.latent_ch, self.get_latent_num_frames(frames), height // factor, width // factor
         )
-        length = TEMPORAL_FACTOR * self._chunk_latents(chunk_frames, latents, self.vae.shape.width)
-        with self._frozen():
-            return latents, _collect(stream(self._encode_step, pixels, length, self._kernels), latents)
+        return latents, self._run(pixels, latents, chunk_frames, decoding=False)
 
     def decode(self, latents: Tensor, *, chunk_frames: int | None = None) -> Tensor:
         """Normalised latents [B,C,n+1,h,w] to [B,3,4n+1,h*s,w*s], clamped to [-1, 1]."""
@@ -79,42 +121,61 @@ class WanTokenizer:
         batch, _, frames, height, width = latents.shape
         factor = self.spatial_compression_factor
         pixels = self._empty(batch, 3, self.get_pixel_num_frames(frames), height * factor, width * factor)
-        # The decoder's last upsampling makes an activation of twice its base width.
-        length = self._chunk_latents(chunk_frames, latents, 2 * self.vae.shape.decoder_width)
-        with self._frozen():
-            _collect(stream(self._decode_step, latents, length, self._kernels), pixels)
+        self._run(latents, pixels, chunk_frames, decoding=True)
         return pixels.clamp_(-1, 1)
 
-    def _encode_step(self, pixels: Tensor, state: State | None, kernels: Kernels, last: bool) -> Stepped:
-        stepped = self.vae.encode_step(pixels.to(self.device, self.compute_dtype), state, kernels, last)
+    def _run(self, source: Tensor, target: Tensor, chunk_frames: int | None, *, decoding: bool) -> int:
+        """Fill `target` a few clips and a chunk at a time, and give the FLOPs."""
+        if chunk_frames is not None and (chunk_frames < 1 or chunk_frames % TEMPORAL_FACTOR):
+            raise HalationError(f"chunk_frames must be a positive multiple of {TEMPORAL_FACTOR}, not {chunk_frames}")
+        _, _, frames, height, width = (target if decoding else source).shape
+        size = Size(width, height)
+        sizes = self._sizes(size, frames, decoding=decoding)
+        kernels = self._tuned if self._tuned and size not in self._eager_sizes else Kernels()
+        plan = Plan(kernels, sizes.piece_bytes, sizes.shortest_piece, owns_state=True)
+        step: Step = self._decode_step if decoding else self._encode_step
+        longest = (chunk_frames or sizes.chunk_frames) // (TEMPORAL_FACTOR if decoding else 1)
+        flops = 0
+        with self._frozen():
+            for clips, results in zip(source.split(sizes.clips), target.split(sizes.clips), strict=True):
+                flops += _collect(stream(step, clips, chunk_lengths(source.shape[2], longest), plan), results)
+        return flops
+
+    def _encode_step(self, pixels: Tensor, state: State | None, plan: Plan) -> Stepped:
+        stepped = self.vae.encode_step(pixels.to(self.device, self.compute_dtype), state, plan)
         return stepped._replace(output=(stepped.output[:, : self.latent_ch] - self._mean) / self._std)
 
-    def _decode_step(self, latents: Tensor, state: State | None, kernels: Kernels, last: bool) -> Stepped:
+    def _decode_step(self, latents: Tensor, state: State | None, plan: Plan) -> Stepped:
         raw = latents.to(self.device) * self._std + self._mean
-        return self.vae.decode_step(raw.to(self.compute_dtype), state, kernels, last)
+        return self.vae.decode_step(raw.to(self.compute_dtype), state, plan)
 
     def _empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
-    def _chunk_latents(self, chunk_frames: int | None, latents: Tensor, channels: int) -> int:
-        if chunk_frames is None:
-            positions = latents[:, 0, 0].numel() * (self.spatial_compression_factor // self.vae.shape.patch) ** 2
-            latent_frame_bytes = TEMPORAL_FACTOR * positions * channels * self.compute_dtype.itemsize
-            return min(max(_CHUNK_BYTES // latent_frame_bytes, 1), _MAX_CHUNK_LATENTS)
-        if chunk_frames < 1 or chunk_frames % TEMPORAL_FACTOR:
-            raise HalationError(f"chunk_frames must be a positive multiple of {TEMPORAL_FACTOR}, not {chunk_frames}")
-        return chunk_frames // TEMPORAL_FACTOR
+    def _sizes(self, size: Size, frames: int, *, decoding: bool) -> Sizes:
+        weight = self.vae.quant_conv.weight
+        sizes = choose_sizes(self.vae.shape, size, frames, weight, self.memory_budget, decoding=decoding)
+        if sizes.peak_bytes > self.memory_budget and sizes not in self._over_budget:
+            self._over_budget.add(sizes)
+            need, budget = sizes.peak_bytes / 2**30, self.memory_budget / 2**30
+            log.warning(
+                "At %s the tokenizer needs up to %.3g GiB, which is over its budget of %.3g.", size, need, budget
+            )
+        return sizes
+
+    def _store(self, output_dir: str | Path | None) -> Store:
+        root = user_cache() if output_dir is None else Path(output_dir).expanduser()
+        return Store(root / "aot_tokenizer", self.device, self.compute_dtype)
 
     @contextmanager
     def _frozen(self) -> Iterator[None]:
         """No gradients, and no lower precision than was asked for: neither the caller's autocast nor cuDNN's TF32."""
-        convs = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-        precision, convs.fp32_precision = convs.fp32_precision, "ieee"
-        try:
-            with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-                yield
-        finally:
-            convs.fp32_precision = precision
+        cudnn = torch.backends.cudnn
+        exact: AbstractContextManager[None] = nullcontext()
+        if self.device.type == "cuda":
+            exact = cudnn.flags(cudnn.enabled, cudnn.benchmark, deterministic=cudnn.deterministic, allow_tf32=False)
+        with exact, torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            yield
 
 
 def _check_clip(clip: Tensor, name: str, channels: int) -> None:

@@ -1,25 +1,22 @@
 """The Wan VAE as two pure steps, `(chunk, state) -> (output, state)`, with a state of fixed shape."""
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from halation.geometry import DECODER_TIME_STAGES, ENCODER_TIME_STAGES, STAGES, VAEShape
-from halation.tokenizer.kernels import Kernels
 from halation.tokenizer.layers import (
     Conv,
     Downsample,
     Middle,
     Norm,
-    Pass,
     ResidualBlock,
-    State,
     Upsample,
     pool_shortcut,
     repeat_shortcut,
 )
+from halation.tokenizer.stream import Pass, Plan, State, Stepped
 
 
 def _blocks(inputs: int, outputs: int, count: int) -> nn.ModuleList:
@@ -70,7 +67,7 @@ class DecoderStage(nn.Module):
 class Encoder(nn.Module):
     def __init__(self, shape: VAEShape) -> None:
         super().__init__()
-        first, *_, last = shape.encoder_widths
+        first, *_, last = self._widths = shape.encoder_widths
         self.conv_in = Conv(shape.pixel_channels, first, (3, 3, 3))
         self.down_blocks = nn.ModuleList(EncoderStage(shape, index) for index in range(STAGES))
         self.mid_block = Middle(last)
@@ -78,15 +75,17 @@ class Encoder(nn.Module):
         self.conv_out = Conv(last, 2 * shape.latent_channels, (3, 3, 3))
 
     def forward(self, x: Tensor, run: Pass) -> Tensor:
-        for layer in (self.conv_in, *self.down_blocks, self.mid_block):
-            x = layer(x, run)
-        return self.conv_out(x, run, self.norm_out)
+        first, *later = self.down_blocks
+        x = run.in_pieces(lambda piece: first(self.conv_in(piece, run), run), x, self._widths[1])
+        for stage, width in zip(later, self._widths[2:], strict=True):
+            x = run.in_pieces(partial(stage, run=run), x, width)
+        return self.conv_out(self.mid_block(x, run), run, self.norm_out)
 
 
 class Decoder(nn.Module):
     def __init__(self, shape: VAEShape) -> None:
         super().__init__()
-        first, *_, last = shape.decoder_widths
+        first, *_, last = self._widths = shape.decoder_widths
         self.conv_in = Conv(shape.latent_channels, first, (3, 3, 3))
         self.mid_block = Middle(first)
         self.up_blocks = nn.ModuleList(DecoderStage(shape, index) for index in range(STAGES))
@@ -94,18 +93,14 @@ class Decoder(nn.Module):
         self.conv_out = Conv(last, shape.pixel_channels, (3, 3, 3))
 
     def forward(self, x: Tensor, run: Pass) -> Tensor:
-        for layer in (self.conv_in, self.mid_block, *self.up_blocks):
-            x = layer(x, run)
-        return self.conv_out(x, run, self.norm_out)
+        return self._from_stage(0, self.mid_block(self.conv_in(x, run), run), run)
 
-
-class Stepped(NamedTuple):
-    output: Tensor  # [B,C,T,H,W]
-    state: State  # empty after the last chunk
-    flops: int
-
-
-Step = Callable[[Tensor, State | None, Kernels, bool], Stepped]
+    def _from_stage(self, index: int, x: Tensor, run: Pass) -> Tensor:
+        """Activations grow from stage to stage, so each piece goes all the way to pixels before the next one starts."""
+        if index == STAGES:
+            return self.conv_out(x, run, self.norm_out)
+        stage, width = self.up_blocks[index], self._widths[index + 1]
+        return run.in_pieces(lambda piece: self._from_stage(index + 1, stage(piece, run), run), x, width)
 
 
 class WanVAE(nn.Module):
@@ -117,20 +112,20 @@ class WanVAE(nn.Module):
         self.post_quant_conv = Conv(shape.latent_channels, shape.latent_channels, (1, 1, 1))
         self.decoder = Decoder(shape)
 
-    def encode_step(self, pixels: Tensor, state: State | None, kernels: Kernels, last: bool) -> Stepped:
+    def encode_step(self, pixels: Tensor, state: State | None, plan: Plan) -> Stepped:
         """One frame and no state, or 4n frames, to the posterior's mean and log-variance along the channels."""
-        run, patch = Pass(state, kernels, last), self.shape.patch
+        run, patch = Pass(state, plan), self.shape.patch
         # A patch's channels are ordered colour, column offset, row offset.
         x = pixels.unflatten(4, (-1, patch)).unflatten(3, (-1, patch)).permute(0, 2, 3, 5, 1, 6, 4).flatten(4)
         moments = self.quant_conv(self.encoder(x.contiguous(), run), run)
-        return Stepped(moments.movedim(-1, 1), tuple(run.new_state), run.flops)
+        return Stepped(moments.movedim(-1, 1), run.state, run.flops)
 
-    def decode_step(self, latents: Tensor, state: State | None, kernels: Kernels, last: bool) -> Stepped:
+    def decode_step(self, latents: Tensor, state: State | None, plan: Plan) -> Stepped:
         """One latent frame and no state, or any number of later ones, to pixels that are not yet clamped."""
-        run, patch = Pass(state, kernels, last), self.shape.patch
+        run, patch = Pass(state, plan), self.shape.patch
         x = self.decoder(self.post_quant_conv(latents.movedim(1, -1).contiguous(), run), run)
         pixels = x.unflatten(4, (3, patch, patch)).permute(0, 4, 1, 2, 6, 3, 5).flatten(5, 6).flatten(3, 4)
-        return Stepped(pixels, tuple(run.new_state), run.flops)
+        return Stepped(pixels, run.state, run.flops)
 
     def channels_last(self) -> "WanVAE":
         """Store the weights as the convs read them, which saves a copy at each call."""
@@ -139,13 +134,3 @@ class WanVAE(nn.Module):
                 layout = torch.channels_last_3d if conv.weight.ndim == 5 else torch.channels_last
                 conv.weight.data = conv.weight.data.contiguous(memory_format=layout)
         return self
-
-
-def stream(step: Step, clip: Tensor, chunk_length: int, kernels: Kernels) -> Iterator[Stepped]:
-    """Run a step over [B,C,T,H,W]: the first frame alone, then `chunk_length` frames at a time."""
-    state, start, frames = None, 0, clip.shape[2]
-    while start < frames:
-        stop = start + chunk_length if start else 1
-        stepped = step(clip[:, :, start:stop], state, kernels, stop >= frames)
-        state, start = stepped.state, stop
-        yield stepped

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from halation.errors import HalationError
 from halation.geometry import VAEShape
 from halation.terminal import progress
-from halation.tokenizer.kernels import Kernels
 from halation.tokenizer.layers import Attention, Conv, ResidualBlock
-from halation.tokenizer.vae import Step, WanVAE, stream
+from halation.tokenizer.stream import Plan, Step, chunk_lengths, stream
+from halation.tokenizer.vae import WanVAE
 from halation.training.optimizer import Optimizer, OptimizerConfig
 
 _KL_WEIGHT = 1e-3
@@ -78,4 +78,5 @@ def measure(vae: WanVAE, draw: Callable[[], Tensor]) -> Measured:
 
 
 def _whole(step: Step, clip: Tensor) -> Tensor:
-    return torch.cat([stepped.output for stepped in stream(step, clip, clip.shape[2], Kernels())], dim=2)
+    lengths = chunk_lengths(clip.shape[2], longest=clip.shape[2])
+    return torch.cat([stepped.output for stepped in stream(step, clip, lengths, Plan())], dim=2)

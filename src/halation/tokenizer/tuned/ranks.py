@@ -1,0 +1,44 @@
+"""Sharing out compile work among the ranks of a job, which need not share a disk."""
+
+import logging
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+log = logging.getLogger(__name__)
+
+
+class Ranks:
+    """A process group of its own, because compiling can outlast the time limit of training's collectives."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self._group = None
+        if dist.is_initialized() and dist.get_world_size() > 1:
+            self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_s))
+
+    def share(self, items: Sequence[Item], work: Callable[[Item], Result]) -> dict[Item, Result]:
+        """`work` for every item, dealt round the ranks. What does not arrive in time is done here."""
+        mine = items[dist.get_rank() :: dist.get_world_size()] if self._group else items
+        done = {item: work(item) for item in mine}
+        if self._group:
+            gathered: list[Any] = [None] * dist.get_world_size()
+            try:
+                dist.all_gather_object(gathered, done, group=self._group)
+                done = {item: result for results in gathered for item, result in results.items()}
+            except RuntimeError as error:
+                log.warning("The other ranks did not finish compiling in time, so this one goes on alone: %s", error)
+                self.close()
+        return {item: done[item] if item in done else work(item) for item in items}
+
+    def from_first(self, work: Callable[[], Result]) -> Result:
+        return self.share([None], lambda _: work())[None]
+
+    def close(self) -> None:
+        if self._group:
+            dist.destroy_process_group(self._group)
+            self._group = None

@@ -1,0 +1,55 @@
+"""The ways to compute a conv: which of its axes go through Winograd's transforms, and in what tiles."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from halation.tokenizer.kernels import Filter
+
+TIME, HEIGHT, WIDTH = 1, 2, 3  # axes of [B,T,H,W,C]
+
+# With fewer channels the transforms cost more than the multiplies that they save.
+MIN_CHANNELS = 64
+# With fewer pixels a product waits for its weights. A timing would miss that, because it finds them in the cache.
+_MIN_PIXELS = (16, 64, 256)  # after one, two and three splits
+
+
+class Split(NamedTuple):
+    axis: int
+    tile: int
+
+
+Strategy = tuple[Split, ...]  # outermost first; empty for the direct conv
+
+
+def padding_of(conv: Filter, axis: int) -> int:
+    return (0, *conv.padding)[axis - 1]
+
+
+def output_length(x: Tensor, conv: Filter, axis: int) -> int:
+    return (x.shape[axis] + 2 * padding_of(conv, axis) - conv.weight.shape[axis + 1]) // conv.stride[axis - 1] + 1
+
+
+def exact_tiles(dtype: torch.dtype) -> tuple[tuple[int, ...], ...]:
+    """The tiles for the first, second and third split that keep the tokenizer within its error bound."""
+    return ((2, 4),) * 3 if dtype.itemsize > 2 else ((2,),) * 2
+
+
+def candidates(x: Tensor, conv: Filter) -> list[Strategy]:
+    """The direct conv, then strategies that each split one more axis and need fewer multiplies."""
+    found: list[Strategy] = [()]
+    if min(conv.weight.shape[:2]) < MIN_CHANNELS or conv.stride != (1, 1, 1):
+        return found
+    lengths = {axis: output_length(x, conv, axis) for axis in (TIME, HEIGHT, WIDTH)}
+    pixels, allowed = len(x) * math.prod(lengths.values()), exact_tiles(x.dtype)
+    for axis, length in lengths.items():
+        depth = len(found[-1])
+        if conv.weight.shape[axis + 1] == 3 and depth < len(allowed):
+            products, tile = min((math.ceil(length / tile) * (tile + 2), tile) for tile in allowed[depth])
+            left = pixels // length * math.ceil(length / tile)
+            if products < 3 * length and left >= _MIN_PIXELS[depth]:
+                found.append((*found[-1], Split(axis, tile)))
+                pixels = left
+    return found
