@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow test-gpu lint
 
 demo: .venv/.demo
 	$(BIN)/halation demo
@@ -11,6 +11,9 @@ test: .venv/.dev
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -m slow
+
+test-gpu: .venv/.dev
+	$(BIN)/pytest -m gpu
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -73,6 +73,15 @@ def counted_flops(work):
     return counter.get_total_flops()
 
 
+def peak_bytes(work):
+    """The most memory that `work` held at once, its result aside."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        result = work()
+    events = (event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]")
+    changes = torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())])
+    return int(changes.cumsum(0).max()) - result.nbytes
+
+
 def write_class_folders(root, classes=("ant", "bee", "cat"), each=14):
     """Noisy pictures in which class k is bright in colour k."""
     random = np.random.default_rng(0)

@@ -22,6 +22,17 @@ def shared():
     return folder
 
 
+def pytest_configure(config):
+    # Only `-m gpu` sees a GPU: the other tests, and the processes that they start, assert what holds on a CPU.
+    if config.getoption("markexpr") != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
@@ -72,3 +83,12 @@ def train(config_path, run):
 def finished_run(config_path, tmp_path_factory):
     """The config, run without interruption. Tests must not change it."""
     return halation.train(config_path, [f"job.path_local={tmp_path_factory.mktemp('finished')}"])
+
+
+@pytest.fixture(scope="session", params=["2.1", "2.2"])
+def wide(request, tmp_path_factory):
+    """A VAE, and its folder, wide enough for Winograd strategies in every encoder stage."""
+    vae = diffusers_vae(request.param, width=64, dim_mult=[1, 1, 2, 2], num_res_blocks=1)
+    folder = tmp_path_factory.mktemp("wide")
+    vae.save_pretrained(folder)
+    return vae, folder

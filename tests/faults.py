@@ -1,8 +1,10 @@
 """Callbacks that make things go wrong at a chosen moment."""
 
+import multiprocessing
 import os
 import resource
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -63,3 +65,17 @@ class PoisonPixels(Callback):
     def on_training_step_start(self, model, data_batch, iteration):
         if iteration + 1 in self.steps:
             data_batch["pixels"][0, 0, 0, 0, 0] = float("nan")
+
+
+class SignalDuringHelper(Signal):
+    """The signal also ends a helper process that the step is waiting for, as it would a compiler."""
+
+    def on_training_step_batch_end(self, model, data_batch, output_batch, loss, iteration):
+        if iteration + 1 == self.step:
+            subprocess.run([sys.executable, "-c", f"import os; os.killpg(0, {int(self.number)})"], check=True)
+
+
+class KillWorker(Callback):
+    def on_training_step_end(self, model, data_batch, output_batch, loss, iteration):
+        if iteration == 2:
+            multiprocessing.active_children()[0].kill()

@@ -12,6 +12,7 @@ from typing import Any
 
 from halation.errors import HalationError
 
+RUN_RECORD = "run.json"  # marks a run folder
 _UNFINISHED = ".partial"
 
 

@@ -18,9 +18,7 @@ class _UnknownKey(ValueError):
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(
-        frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, arbitrary_types_allowed=True
-    )
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, arbitrary_types_allowed=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -52,6 +50,8 @@ def _describe(fault: Mapping[str, Any], prefix: tuple[str, ...]) -> str:
     key = ".".join(map(str, (*prefix, *fault["loc"], *([cause.key] if isinstance(cause, _UnknownKey) else []))))
     if fault["type"] == "missing":
         return f"{key}: this key is required"
+    if fault["type"] == "string_type" and isinstance(fault["input"], int | float):
+        return f"{key}: YAML read this as {fault['input']!r}; put it in quotes"
     if fault["type"] == "model_type":
         return f"{key}: expected keys with values under it, not {fault['input']!r}"
     return f"{key}: {cause}" if cause else f"{key}: {fault['msg']}, not {fault['input']!r}"

@@ -10,7 +10,7 @@ class Spy(Callback):
 
     def on_train_start(self, model, iteration):
         self.calls = []
-        model.tokenizer.compile = lambda dynamic: self.calls.append((self.trainer.iteration, dynamic))
+        model.tokenizer.compile = lambda dynamic, output_dir: self.calls.append((self.trainer.iteration, dynamic))
 
 
 def test_it_acts_once_after_steps_of_this_process(train):
@@ -33,7 +33,7 @@ def test_a_torchscript_tokenizer_is_left_alone(caplog):
 
 def test_a_missing_compiler_is_refused_at_the_start(config_path, run):
     options = (f"job.path_local={run}", "callbacks.compile_tokenizer.enabled=true")
-    result = run_halation("train", config_path, *options, env={"CXX": "no-such-compiler", "CUDA_VISIBLE_DEVICES": ""})
+    result = run_halation("train", config_path, *options, env={"CXX": "no-such-compiler"})
     assert result.returncode == 2 and "needs a C++ compiler" in result.stderr and not run.exists()
 
 

@@ -3,17 +3,20 @@
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
 import torch
-from builders import counted_flops, metric, metric_rows
+from builders import metric, metric_rows
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 from halation.callbacks import Callback, EveryN, HardwareTarget, MFUCallback
 from halation.callbacks.hardware import listed_target
 from halation.flops import Work
 
-QUIET = ("trainer.validation_iter=0", "trainer.max_iter=4")
+QUIET = ("trainer.validation_iter=0", "trainer.max_iter=4", "trainer.save_iter=99")
 
 
 def mfu(every_n=4, hit_thres=0, **options):
@@ -40,6 +43,19 @@ class Stopwatch(Callback):
         self.ends[iteration] = time.perf_counter()
 
 
+class Counter(Callback):
+    """PyTorch's count of the last step. It sees attention only in the math backend."""
+
+    def on_training_step_end(self, model, data_batch, output_batch, loss, iteration):
+        if iteration == 3:
+            self.stack = ExitStack()
+            self.stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            self.counter = self.stack.enter_context(FlopCounterMode(display=False))
+        elif iteration == 4:
+            self.stack.close()
+            self.flops = self.counter.get_total_flops()
+
+
 class Rewrite(Callback):
     def __init__(self, change):
         self.change = change
@@ -49,17 +65,16 @@ class Rewrite(Callback):
 
 
 @pytest.mark.parametrize("accumulation", [1, 4])
-def test_flops_equal_pytorchs_count_of_the_run(report, accumulation):
-    row = {}
-    counted = counted_flops(lambda: row.update(report(f"trainer.grad_accum_iter={accumulation}")))
-    assert row["mfu/avg_flops_per_step"] == counted / 4
-    achieved = counted / 4 / row["mfu/avg_time_per_step_s"] / 1e12
+def test_flops_equal_pytorchs_count_of_a_step(report, accumulation):
+    row = report(f"trainer.grad_accum_iter={accumulation}", before=[counter := Counter()])
+    assert row["mfu/avg_flops_per_step"] == counter.flops
+    achieved = counter.flops / row["mfu/avg_time_per_step_s"] / 1e12
     assert (row["mfu/achieved_tflops_per_gpu"], row["mfu/toy"]) == pytest.approx((achieved, achieved / 0.5))
 
 
 def test_the_first_window_has_as_many_steps_of_time_as_of_work(report):
     watch = Stopwatch()
-    row = report("trainer.save_iter=99", before=[watch], hit_thres=2)
+    row = report(before=[watch], hit_thres=2)
     assert row["mfu/steps_in_window"] == 2
     assert row["mfu/avg_time_per_step_s"] == pytest.approx((watch.ends[4] - watch.ends[2]) / 2, rel=0.1)
 
@@ -83,10 +98,9 @@ def test_the_vae_share_does_not_change_with_accumulation(report):
 
 
 def test_recomputation_is_hardware_work_and_not_model_work(report):
-    plain, row = report(), {}
-    counted = counted_flops(lambda: row.update(report("model.activation_checkpointing.mode=full")))
+    plain, row = report(), report("model.activation_checkpointing.mode=full", before=[counter := Counter()])
     assert row["mfu/avg_flops_per_step"] == plain["mfu/avg_flops_per_step"] and plain["hfu/toy"] == plain["mfu/toy"]
-    assert row["hfu/toy"] / row["mfu/toy"] == pytest.approx(counted / 4 / row["mfu/avg_flops_per_step"])
+    assert row["hfu/toy"] / row["mfu/toy"] == pytest.approx(counter.flops / row["mfu/avg_flops_per_step"])
     assert row["hfu/toy"] > row["mfu/toy"]
 
 

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from builders import write_class_folders
@@ -54,5 +56,14 @@ def test_a_file_that_fails_to_decode_is_named_and_replaced_repeatably(tmp_path, 
 def test_data_that_is_all_bad_stops_with_a_plain_message(tmp_path):
     for path in write_class_folders(tmp_path, each=1).glob("*/*"):
         cut(path, 0.5)
-    with pytest.raises(HalationError, match=r"^20 samples in a row were unreadable"):
+    with pytest.raises(HalationError, match=r"^20 samples in a row in .* were unreadable"):
         load(tmp_path, workers=2)
+
+
+@pytest.mark.parametrize("held_out", [1, 3])
+def test_a_bad_held_out_file_is_left_out(tmp_path, held_out):
+    dataset = open_dataset(write_class_folders(tmp_path, each=3), True)
+    config = DataConfig(path=str(tmp_path), size="32x32", held_out=held_out)
+    batches = Batches(dataset, config, 0, 1, torch.device("cpu"))
+    cut(Path(dataset.paths[batches.order.held_out[0][0]]), 0.5)
+    assert sum(len(batch["labels"]) for batch in batches.held_out()) == held_out - 1

@@ -89,3 +89,10 @@ def test_broken_idx_files_are_named(tmp_path, suffix):
     images.write_text("<html>")
     with pytest.raises(HalationError, match="not an IDX file"):
         open_dataset(tmp_path, True)
+
+
+def test_splits_are_not_taken_for_classes(tmp_path):
+    for split in ("train", "val"):
+        write_class_folders(tmp_path / split, each=1)
+    with pytest.raises(HalationError, match="splits, not classes"):
+        open_dataset(tmp_path, True)

@@ -107,3 +107,15 @@ def test_the_reference_config_runs_as_written(shared, pictures, run):
     assert list(metric(run, "train/loss")) == list(range(1, 21))
     assert metric(run, "mfu/steps_in_window") == {10: 5, 15: 5, 20: 5}
     assert saved_steps(run) == [10, 15, 20] and len(list(run.glob("samples/*.png"))) == 2
+
+
+@pytest.mark.parametrize("name", ["001", "1.10", "1e-4", "2024_01_05", "no"])
+def test_a_path_that_looks_like_a_number_stays_as_typed(config_path, name):
+    assert Path(load_config(config_path, [f"job.path_local={name}"]).job.path_local).name == name
+
+
+def test_a_mapping_may_hold_paths_but_not_numbers_for_them(config_path, run):
+    values = yaml.safe_load(config_path.read_text())
+    assert load_config(values | {"job": {"path_local": run}}).job.path_local == str(run)
+    with pytest.raises(HalationError, match=r"job.path_local: YAML read this as 1.1; put it in quotes"):
+        load_config(values | {"job": {"path_local": 1.10}})

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from builders import counted_flops, random_pixels, relative_error
+from builders import counted_flops, peak_bytes, random_pixels, relative_error
 from diffusers import DiTTransformer2DModel
 
 from halation import HalationError, load_tokenizer
@@ -118,3 +118,12 @@ def test_an_image_depends_on_its_own_class_and_seed_alone(build):
 def test_bad_sampling_arguments(build, arguments, message):
     with pytest.raises(HalationError, match=message):
         build().generate_image(**arguments)
+
+
+@pytest.mark.parametrize("mode", ["selective", "full"])
+def test_checkpointing_holds_less_for_the_backward_pass(build, mode):
+    def forward(model):
+        return model.network(torch.zeros(64, 4, 6, 6), torch.ones(64), torch.zeros(64, dtype=torch.long))
+
+    plain, model = build(), build(mode)
+    assert peak_bytes(lambda: forward(model)) < 0.9 * peak_bytes(lambda: forward(plain))

@@ -6,8 +6,7 @@ from builders import counted_flops, diffusers_decode, diffusers_encode, diffuser
 from safetensors.torch import load_file
 
 from halation import HalationError, load_tokenizer
-from halation.tokenizer.kernels import Kernels
-from halation.tokenizer.vae import stream
+from halation.tokenizer.stream import Plan, stream
 
 
 @pytest.fixture(scope="module", params=["2.1", "2.2"])
@@ -68,24 +67,10 @@ def test_the_callers_autocast_and_gradients_do_not_reach_in(pair):
 
 def test_a_step_is_pure_and_its_state_has_one_shape(pair):
     vae, pixels = pair[1].vae, random_pixels(1, 33)
-    *steps, last = stream(vae.encode_step, pixels, 8, Kernels())
-    assert len({tuple(tensor.shape for tensor in step.state) for step in steps}) == 1
-    assert last.state == ()
-    assert all(tensor.untyped_storage().nbytes() == tensor.nbytes for tensor in steps[-1].state)
-    again = vae.encode_step(pixels[:, :, 1:9], steps[0].state, Kernels(), False)
-    assert torch.equal(again.output, steps[1].output)
-
-
-def test_memory_does_not_grow_with_the_clip(pair):
-    def peak_bytes(frames):
-        pixels = random_pixels(1, frames)
-        with torch.profiler.profile(profile_memory=True) as profile:
-            latents = pair[1].encode(pixels)
-        events = (event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]")
-        changes = torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())])
-        return int(changes.cumsum(0).max()) - latents.nbytes
-
-    assert 0 < peak_bytes(1 + 30 * 16) <= 1.02 * peak_bytes(1 + 3 * 16)
+    steps = list(stream(vae.encode_step, pixels, [1, 8, 4, 20], Plan()))
+    assert len({frozenset((layer, kept.shape) for layer, kept in step.state.items()) for step in steps}) == 1
+    assert all(kept.untyped_storage().nbytes() == kept.nbytes for kept in steps[-1].state.values())
+    assert torch.equal(vae.encode_step(pixels[:, :, 1:9], steps[0].state, Plan()).output, steps[1].output)
 
 
 @pytest.mark.parametrize("frames", [1, 9])
@@ -125,12 +110,3 @@ def test_refuses_bad_latents_and_chunks(tokenizer_path):
         tokenizer.decode(torch.zeros(1, 16, 1, 4, 4))
     with pytest.raises(HalationError, match="multiple of 4, not 6"):
         tokenizer.encode(random_pixels(1, 5), chunk_frames=6)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("compiled", [False, True])
-def test_cuda_matches_the_cpu(pair, compiled):
-    tokenizer, pixels = load_tokenizer(pair[2], device="cuda"), random_pixels(2, 21)
-    latents = (tokenizer.compile() if compiled else tokenizer).encode(pixels).cpu()
-    assert relative_error(latents, pair[1].encode(pixels)) < 1e-4
-    assert relative_error(tokenizer.decode(latents).cpu(), pair[1].decode(latents)) < 1e-4

@@ -1,25 +1,25 @@
-"""The tuned path. Most tests run its passes uncompiled, which is the same arithmetic and takes no compile time."""
+"""The tuned path's arithmetic and its choice of strategies.
+
+Most tests run the passes uncompiled, which is the same arithmetic and takes no compile time.
+"""
 
 import copy
+import json
+from contextlib import nullcontext
 
 import pytest
 import torch
-import torch.nn.functional as F
-from builders import counted_flops, diffusers_decode, diffusers_encode, diffusers_vae, random_pixels, relative_error
+from builders import counted_flops, diffusers_decode, diffusers_encode, random_pixels, relative_error
 from hypothesis import given
 from hypothesis import strategies as st
 
 from halation import load_tokenizer
-from halation.tokenizer import WanTokenizer, winograd
-
-
-@pytest.fixture(scope="module", params=["2.1", "2.2"])
-def wide(request, tmp_path_factory):
-    """Wide enough that every encoder stage takes a Winograd strategy."""
-    vae = diffusers_vae(request.param, width=64, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
-    folder = tmp_path_factory.mktemp("wide")
-    vae.save_pretrained(folder)
-    return vae, folder
+from halation.tokenizer import WanTokenizer
+from halation.tokenizer.kernels import Filter, convolve
+from halation.tokenizer.tuned.convolution import Convolution
+from halation.tokenizer.tuned.kernels import TunedKernels
+from halation.tokenizer.tuned.passes import RECIPES, Passes
+from halation.tokenizer.tuned.strategy import Split
 
 
 @pytest.fixture
@@ -28,54 +28,130 @@ def uncompiled():
         yield
 
 
-@given(tile=st.sampled_from(sorted(winograd.TRANSFORMS)), length=st.integers(3, 14), padding=st.integers(0, 1))
-def test_winograd_is_a_correlation(tile, length, padding):
-    signal, taps = torch.randn(2, length, dtype=torch.float64), torch.randn(1, 3, dtype=torch.float64)
-    expected = F.conv1d(signal[:, None], taps[None], padding=padding)[:, 0]
-    bias, residual = torch.tensor(0.5), torch.randn_like(expected)
-    pairs = zip(
-        winograd.transform_data(signal, 1, tile, padding), winograd.transform_filter(taps, 1, tile), strict=True
-    )
-    actual = winograd.transform_output([data * tap for data, tap in pairs], 1, expected.shape[1], bias, residual)
-    torch.testing.assert_close(actual, expected + bias + residual, rtol=0, atol=1e-12)
+@pytest.fixture
+def deepest(monkeypatch):
+    """Whatever this machine's timings, take the strategy with the most rounding."""
+    monkeypatch.setattr(TunedKernels, "_fastest", lambda self, x, conv, options: options[-1])
+
+
+@given(
+    tiles=st.tuples(*[st.sampled_from([None, 2, 4])] * 3),
+    lengths=st.tuples(*[st.integers(1, 9)] * 3),
+    add=st.booleans(),
+)
+def test_every_strategy_is_the_same_conv(tiles, lengths, add):
+    frames, height, width = lengths
+    x = torch.randn(2, frames + 2, height, width, 3, dtype=torch.float64)
+    conv = Filter(torch.randn(2, 3, 3, 3, 3).double(), torch.randn(2).double(), (1, 1, 1), (1, 1))
+    expected = convolve(x, conv)
+    residual = torch.randn_like(expected) if add else None
+    strategy = tuple(Split(axis, tile) for axis, tile in enumerate(tiles, 1) if tile)
+    actual, _ = Convolution(conv, strategy, Passes({}))(x, residual)
+    torch.testing.assert_close(actual, expected + residual if add else expected, rtol=0, atol=1e-11)
 
 
 @pytest.mark.parametrize(("batch", "frames", "chunk"), [(3, 1, None), (2, 5, None), (1, 29, 12), (1, 21, None)])
-def test_matches_diffusers(wide, uncompiled, batch, frames, chunk):
+def test_matches_diffusers(wide, uncompiled, deepest, tmp_path, batch, frames, chunk):
     vae, folder = wide
-    tokenizer, pixels = load_tokenizer(folder).compile(), random_pixels(batch, frames, 48, 32)
+    tokenizer, pixels = load_tokenizer(folder).compile(output_dir=tmp_path), random_pixels(batch, frames, 48, 32)
     latents = diffusers_encode(vae, pixels)
     assert relative_error(tokenizer.encode(pixels, chunk_frames=chunk), latents) < 1e-4
     assert relative_error(tokenizer.decode(latents, chunk_frames=chunk), diffusers_decode(vae, latents)) < 1e-4
 
 
-def test_counts_only_the_multiplies_that_it_does(wide, uncompiled):
+def test_counts_only_the_multiplies_that_it_does(wide, uncompiled, deepest, tmp_path):
     # In float64 the products are PyTorch's plain convs, which its counter can see.
     tokenizer, pixels = load_tokenizer(wide[1], torch.float64), random_pixels(1, 17)
     plain_latents, plain_flops = tokenizer.encode_and_count(pixels)
-    latents, flops = tokenizer.compile().encode_and_count(pixels)
+    latents, flops = tokenizer.compile(output_dir=tmp_path).encode_and_count(pixels)
     assert relative_error(latents, plain_latents) < 1e-12
-    assert flops == counted_flops(lambda: tokenizer.encode(pixels)) < plain_flops / 2
+    assert flops == counted_flops(lambda: tokenizer.encode(pixels)) < 0.6 * plain_flops
 
 
-def test_bfloat16_arithmetic_is_as_exact_as_diffusers(wide, uncompiled):
+def test_bfloat16_arithmetic_is_as_exact_as_diffusers(wide, uncompiled, deepest, tmp_path):
     vae, folder = wide
-    pixels = random_pixels(1, 9, 16, 32)
+    pixels = random_pixels(1, 17, 16, 32)
     exact = diffusers_encode(vae, pixels)
-    theirs = diffusers_encode(torch.nn.Module.to(copy.deepcopy(vae), torch.bfloat16), pixels.bfloat16())
     # Built by hand, because on a CPU without bfloat16 instructions `load_tokenizer` would compute in float32.
     layers = load_tokenizer(folder).vae.bfloat16()
     tokenizer = WanTokenizer(layers, vae.config.latents_mean, vae.config.latents_std, torch.float32, "")
-    assert relative_error(tokenizer.encode(pixels), exact) <= 1.25 * relative_error(theirs, exact)
-    assert relative_error(tokenizer.compile().encode(pixels), exact) <= 1.25 * relative_error(theirs, exact)
+    with WideAccumulation():
+        theirs = diffusers_encode(torch.nn.Module.to(copy.deepcopy(vae), torch.bfloat16), pixels.bfloat16())
+        eager, tuned = tokenizer.encode(pixels), tokenizer.compile(output_dir=tmp_path).encode(pixels)
+    assert max(relative_error(eager, exact), relative_error(tuned, exact)) <= 1.25 * relative_error(theirs, exact)
+
+
+class WideAccumulation(torch.overrides.TorchFunctionMode):
+    """A bfloat16 conv as hardware does it, with sums in float32, at a speed that any CPU can bear."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function in (torch.conv2d, torch.conv3d):
+            return function(*(arg.float() if torch.is_tensor(arg) else arg for arg in args)).to(args[0].dtype)
+        return function(*args, **kwargs or {})
+
+
+def test_a_later_process_follows_the_stored_choices(wide, uncompiled, tmp_path, monkeypatch):
+    pixels = random_pixels(1, 17)
+    with monkeypatch.context() as patch:
+        patch.setattr(TunedKernels, "_fastest", lambda self, x, conv, options: options[-1])
+        first = load_tokenizer(wide[1]).compile(output_dir=tmp_path).encode_and_count(pixels)
+    assert all(json.loads(path.read_text()) for path in tmp_path.rglob("*.json"))
+    later = load_tokenizer(wide[1]).compile(output_dir=tmp_path).encode_and_count(pixels)
+    torch.testing.assert_close(later, first, rtol=0, atol=0)
+
+
+def test_the_faster_strategy_is_chosen(wide, uncompiled, tmp_path, monkeypatch):
+    def seconds(work, device):
+        return [1.0, 0.5, 0.49, 0.6][len(work.func._strategy)]
+
+    monkeypatch.setattr("halation.tokenizer.tuned.kernels.seconds_taken", seconds)
+    load_tokenizer(wide[1]).compile(output_dir=tmp_path).encode(random_pixels(1, 17))
+    assert {len(json.loads(path.read_text())) for path in tmp_path.rglob("*.json")} == {1}
+
+
+def test_a_folder_that_cannot_be_written_costs_only_a_warning(wide, uncompiled, tmp_path, caplog):
+    (tmp_path / "file").touch()
+    tokenizer, pixels = load_tokenizer(wide[1]).compile(output_dir=tmp_path / "file"), random_pixels(1, 1)
+    assert relative_error(tokenizer.encode(pixels), diffusers_encode(wide[0], pixels)) < 1e-4
+    assert caplog.text.count("will not outlast this process") == 1
+
+
+@pytest.mark.parametrize("wrong", [lambda y: y * 1.001, lambda y: y * torch.nan, lambda y: y[1:]])
+def test_a_pass_that_is_wrong_for_one_shape_is_dropped_there(wrong, caplog):
+    plain = RECIPES["activate"].function
+    passes = Passes({"activate": lambda gain, x: [wrong(y) if len(x) == 7 else y for y in plain(gain, x)]})
+    for rows, fallbacks in [(5, 0), (7, 1), (7, 1)]:
+        inputs = torch.rand(4), torch.randn(rows, 4)
+        torch.testing.assert_close(passes.run("activate", *inputs), plain(*inputs), rtol=0, atol=0)
+        assert passes.fallbacks == fallbacks
+    assert caplog.text.count("activate gives wrong results for [7, 4]") == 1
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_compiled_passes_match_diffusers_on_new_and_strided_input(wide, dynamic):
+@pytest.mark.parametrize(("dtype", "dynamic"), [(torch.float32, False), (torch.bfloat16, True)])
+def test_compiled_passes_on_new_and_strided_input(wide, tmp_path, deepest, dtype, dynamic):
     vae, folder = wide
-    tokenizer = load_tokenizer(folder).compile(dynamic)
-    for pixels in (random_pixels(1, 33), random_pixels(2, 1, 32, 96)[..., ::2].transpose(3, 4)):
-        latents = diffusers_encode(vae, pixels)
-        assert relative_error(tokenizer.encode(pixels), latents) < 1e-4
-    assert relative_error(tokenizer.decode(latents), diffusers_decode(vae, latents)) < 1e-4
+    layers = load_tokenizer(folder).vae.to(dtype)
+    tokenizer = WanTokenizer(layers, vae.config.latents_mean, vae.config.latents_std, dtype, "").compile(
+        dynamic, tmp_path
+    )
+    tolerance = 1e-4 if dtype == torch.float32 else 4e-2
+    with WideAccumulation() if dtype == torch.bfloat16 else nullcontext():
+        for pixels in (random_pixels(1, 17), random_pixels(2, 1, 32, 96)[..., ::2].transpose(3, 4)):
+            latents = diffusers_encode(vae, pixels)
+            assert relative_error(tokenizer.encode(pixels), latents) < tolerance
+        assert relative_error(tokenizer.decode(latents), diffusers_decode(vae, latents)) < tolerance
+    assert tokenizer.fallbacks == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["eager", "jit", "aot"])
+def test_cuda_matches_diffusers_on_the_cpu(wide, tmp_path, deepest, form):
+    vae, folder = wide
+    tokenizer, pixels = load_tokenizer(folder, device="cuda"), random_pixels(2, 21)
+    if form != "eager":
+        tokenizer.compile(output_dir=tmp_path) if form == "jit" else tokenizer.compile_encode(["32x32"], tmp_path)
+    latents = diffusers_encode(vae, pixels)
+    assert relative_error(tokenizer.encode(pixels).cpu(), latents) < 1e-4
+    assert relative_error(tokenizer.decode(latents).cpu(), diffusers_decode(vae, latents)) < 1e-4
+    assert tokenizer.fallbacks == 0

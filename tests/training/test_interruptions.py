@@ -57,13 +57,20 @@ def test_sigkill_at_random_moments(command, train, tmp_path, options):
     assert_same_run(train(*longer, *options), train(*longer, run=tmp_path / "uninterrupted"))
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
-def test_a_signal_saves_the_step_in_hand(command, train, run, finished_run, name):
-    result = run_halation(*command, "data.num_workers=2", *fault("Signal", name=name, step=5), start_new_session=True)
+@pytest.mark.parametrize(
+    ("kind", "name", "step"), [("Signal", "SIGTERM", 5), ("Signal", "SIGINT", 5), ("SignalDuringHelper", "SIGTERM", 6)]
+)
+def test_a_signal_saves_the_last_whole_step(command, train, run, finished_run, kind, name, step):
+    result = run_halation(*command, "data.num_workers=2", *fault(kind, name=name, step=step), start_new_session=True)
     assert result.returncode == 128 + signal.Signals[name]
     assert "step 5 saved" in result.stderr and "Traceback" not in result.stderr
     assert saved_steps(run) == [3, 5]
     assert_same_run(train(), finished_run)
+
+
+def test_a_dead_loader_worker_ends_the_run(command):
+    result = run_halation(*command, "data.num_workers=2", "trainer.max_iter=9999", *fault("KillWorker"))
+    assert result.returncode == 2 and "lower data.num_workers" in result.stderr
 
 
 def test_a_failed_write_leaves_the_last_checkpoint_usable(command, train, run, finished_run):

@@ -7,6 +7,7 @@ import pytest
 from builders import assert_same_run, contents, diffusers_vae, metric, saved_steps, write_class_folders
 from media.samples import cut
 
+import halation
 from halation import HalationError
 from halation.callbacks import Callback
 
@@ -91,3 +92,35 @@ def test_a_users_own_config_in_the_folder_is_kept(train, run):
     (run / "config.yaml").write_text("# my notes")
     train("trainer.max_iter=1")
     assert (run / "config.original.yaml").read_text() == "# my notes"
+
+
+def test_the_config_of_a_moved_run_does_not_start_it_afresh(train, run, tmp_path):
+    moved = train("trainer.max_iter=1").rename(tmp_path / "moved")
+    with pytest.raises(HalationError, match=f"add job.path_local={moved}"):
+        halation.train(moved / "config.yaml")
+    assert not run.exists()
+
+
+def test_the_metrics_of_an_attempt_that_never_saved_are_kept(train, run):
+    before = (train("trainer.max_iter=2") / "metrics.jsonl").read_text()
+    shutil.rmtree(run / "checkpoints")
+    assert list(metric(train("trainer.max_iter=1"), "train/loss")) == [1]
+    assert (run / "metrics.unsaved.jsonl").read_text() == before
+
+
+def test_a_run_inside_its_data_resumes(train, pictures, tmp_path):
+    data = shutil.copytree(pictures, tmp_path / "data")
+    for max_iter in (1, 2):
+        run = train(
+            f"data.path={data}",
+            f"trainer.max_iter={max_iter}",
+            "callbacks.dit_image_sample={every_n: 1, num_steps: 1}",
+            run=data / "run",
+        )
+    assert saved_steps(run) == [1, 2]
+
+
+def test_checkpoint_files_are_as_readable_as_the_rest(finished_run):
+    assert {path.stat().st_mode for path in finished_run.glob("checkpoints/*/*")} == {
+        (finished_run / "config.yaml").stat().st_mode
+    }

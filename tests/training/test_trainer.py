@@ -115,19 +115,38 @@ def test_a_non_finite_step_changes_nothing_and_the_run_goes_on(train, caplog):
     assert len(losses := metric(run, "train/loss")) == 11 and all(map(math.isfinite, losses.values()))
 
 
-@pytest.mark.parametrize("max_iter", [9, 100])
-def test_a_diverged_run_stops_and_keeps_the_good_checkpoint(train, run, max_iter):
-    with pytest.raises(HalationError, match=r"non-finite since step 7.*step_000000006 may be the cause"):
-        train("trainer.keep_last=1", f"trainer.max_iter={max_iter}", callbacks=[PoisonPixels(range(7, 100))])
-    assert saved_steps(run) == [3, 6]
+def test_a_non_finite_step_costs_no_checkpoint(train):
+    assert saved_steps(train("trainer.max_iter=6", callbacks=[PoisonPixels([3, 6])])) == [3, 6]
+
+
+def test_a_run_that_stays_non_finite_stops_and_removes_no_checkpoint(train, run):
+    with pytest.raises(HalationError, match="non-finite from step 7 on"):
+        train("trainer.keep_last=1", "trainer.max_iter=100", callbacks=[PoisonPixels(range(7, 100))])
+    assert saved_steps(run) == [6, 9]
     assert all(value.isfinite().all() for value in saved_tensors(run).values())
 
 
-def test_overflowed_weights_are_not_saved(train, run):
+def test_a_run_with_no_good_step_is_no_success(train, run):
+    with pytest.raises(HalationError, match=r"from step 1 on\. Nothing was saved"):
+        train("trainer.max_iter=3", callbacks=[PoisonPixels([1, 2, 3])])
+    assert saved_steps(run) == []
+
+
+@pytest.mark.parametrize("lr", [1e30, 1e39])
+def test_exploded_weights_never_replace_a_good_checkpoint(train, run, lr):
     train("trainer.max_iter=3")
-    with pytest.raises(HalationError, match="step 4 overflowed"):
-        train("optimizer.lr=1e39", "trainer.save_iter=1", "trainer.keep_last=1")
+    with pytest.raises(HalationError, match="The checkpoint of step 3 is kept"):
+        train(f"optimizer.lr={lr}", "trainer.max_iter=4", "trainer.keep_last=1")
     assert saved_steps(run) == [3]
+
+
+def test_running_out_of_memory_names_the_remedies(train):
+    class Greedy(Callback):
+        def on_train_start(self, model, iteration):
+            torch.empty(2**60, dtype=torch.uint8)
+
+    with pytest.raises(HalationError, match=r"(?s)out of memory.*grad_accum_iter"):
+        train(callbacks=Greedy())
 
 
 @pytest.mark.gpu

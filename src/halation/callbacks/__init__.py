@@ -1,9 +1,17 @@
 """The built-in callbacks, and the base classes for one's own."""
 
-from halation.callbacks.compile_tokenizer import CompileTokenizer
+from halation.callbacks.compile_tokenizer import AOTCompileTokenizer, CompileTokenizer
 from halation.callbacks.dit_image_sample import DiTImageSampleCallback
 from halation.callbacks.hardware import HardwareTarget
 from halation.callbacks.mfu import MFUCallback
 from halation.training.hooks import Callback, EveryN
 
-__all__ = ["Callback", "CompileTokenizer", "DiTImageSampleCallback", "EveryN", "HardwareTarget", "MFUCallback"]
+__all__ = [
+    "AOTCompileTokenizer",
+    "Callback",
+    "CompileTokenizer",
+    "DiTImageSampleCallback",
+    "EveryN",
+    "HardwareTarget",
+    "MFUCallback",
+]

@@ -3,13 +3,12 @@
 import math
 import re
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 
-from halation.devices import dtype_name, synchronize
+from halation.devices import dtype_name, seconds_taken, without_tf32
 from halation.errors import HalationError
 
 
@@ -34,7 +33,7 @@ _LISTED = {
     r"GB200": HardwareTarget("GB200", 2250),  # as Cosmos rates it, so that figures compare; torchtitan uses 2500
     r"MI300X": HardwareTarget("MI300X", 1300),
 }
-_SECONDS_PER_PROBE = 0.2
+_PROBE_SECONDS = 2  # Long enough to outlast a busy moment, which would understate the peak and flatter MFU.
 
 
 def listed_target(device_name: str, dtype: torch.dtype) -> HardwareTarget | None:
@@ -58,18 +57,12 @@ def _measure_peak(device: torch.device, dtype: torch.dtype) -> float:
 
     side = 1024 if device.type == "cpu" else 8192
     matrix, image, weight = random(side, side), random(side // 256, 32, 32, 256), random(256, 3, 3, 256)
-    matmul = 2 * side**3 / _best_seconds(lambda: matrix @ matrix, device)
-    conv_flops = 2 * image.numel() * 9 * 256
-    conv = conv_flops / _best_seconds(lambda: F.conv2d(image.movedim(-1, 1), weight.movedim(-1, 1), padding=1), device)
-    return max(matmul, conv)
-
-
-def _best_seconds(work: Callable[[], object], device: torch.device) -> float:
-    times: list[float] = []
-    while len(times) < 3 or sum(times[1:]) < _SECONDS_PER_PROBE:
-        synchronize(device)
-        start = time.perf_counter()
-        work()
-        synchronize(device)
-        times.append(time.perf_counter() - start)
-    return min(times)
+    probes = [
+        (2 * side**3, lambda: matrix @ matrix),
+        (2 * image.numel() * 9 * 256, lambda: F.conv2d(image.movedim(-1, 1), weight.movedim(-1, 1), padding=1)),
+    ]
+    peak, start = 0.0, time.perf_counter()
+    with without_tf32(device):
+        while time.perf_counter() - start < _PROBE_SECONDS:
+            peak = max(peak, *(flops / seconds_taken(probe, device) for flops, probe in probes))
+    return peak

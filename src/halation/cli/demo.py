@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -9,4 +10,4 @@ def demo(out: Annotated[Path, Option(help="The run folder.")] = Path("runs/demo"
     from halation.jobs.demo import run_demo
 
     print(f"The sample grid is at {run_demo(out.expanduser())}")
-    print(f"For more digits: halation sample {out} --out {out / 'more'}")
+    print(f"For more digits: {sys.executable} -m halation sample {out} --out {out / 'more'}")

@@ -10,6 +10,7 @@ import numpy as np
 
 from halation.data.dataset import Dataset
 from halation.errors import HalationError
+from halation.files import RUN_RECORD
 from halation.geometry import Size
 from halation.media import check_readable, read_clip
 from halation.terminal import progress
@@ -62,7 +63,8 @@ def _entries(folder: Path) -> list[Path]:
         entries = sorted(folder.iterdir(), key=lambda entry: entry.name)
     except OSError as error:
         raise HalationError(f"cannot list {folder}: {error.strerror}") from error
-    return [entry for entry in entries if not entry.name.startswith(".") and entry.name.lower() not in _CLUTTER]
+    visible = (entry for entry in entries if not entry.name.startswith(".") and entry.name.lower() not in _CLUTTER)
+    return [entry for entry in visible if not (entry / RUN_RECORD).exists()]  # A run's sample grids are not data.
 
 
 def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:

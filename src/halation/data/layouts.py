@@ -9,6 +9,7 @@ from halation.data.idx import find_idx_images, read_idx
 from halation.errors import HalationError
 
 _REASONS_SHOWN = 5
+_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 log = logging.getLogger(__name__)
 
@@ -25,4 +26,6 @@ def open_dataset(path: Path, by_class: bool) -> Dataset:
         raise HalationError(f"{path} holds no usable picture or video{reasons}")
     if reasons:
         log.warning("Skipping %d in %s:%s", len(dataset.skipped), path, reasons)
+    if dataset.class_names and {name.lower() for name in dataset.class_names} <= _SPLIT_NAMES:
+        raise HalationError(f"the folders in {path} are splits, not classes; name one, such as {path / 'train'}")
     return dataset

@@ -36,7 +36,6 @@ def compute_dit_work(shape: DiTShape, samples: int, recompute_blocks: bool = Fal
     time_mlp_and_head = width**2 + 2 * width**2 + tokens * width * shape.patch_features
     forward = embeddings + shape.depth * block + time_mlp_and_head
     return Work(
-        samples=samples,
         tokens=samples * tokens,
         forward_flops=2 * samples * forward,
         backward_flops=2 * samples * (2 * forward - embeddings),  # The inputs need no gradient.

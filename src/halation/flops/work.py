@@ -5,7 +5,6 @@ from dataclasses import astuple, dataclass
 
 @dataclass(frozen=True)
 class Work:
-    samples: int = 0
     tokens: int = 0
     forward_flops: int = 0
     backward_flops: int = 0

@@ -1,6 +1,7 @@
 """The `callbacks` section as objects. A constructor's signature is the schema of its entry."""
 
 import inspect
+import logging
 import pkgutil
 import sys
 from pathlib import Path
@@ -8,16 +9,19 @@ from typing import Any
 
 from pydantic import create_model
 
-from halation.callbacks import Callback, CompileTokenizer, DiTImageSampleCallback, MFUCallback
+from halation.callbacks import AOTCompileTokenizer, Callback, CompileTokenizer, DiTImageSampleCallback, MFUCallback
 from halation.errors import HalationError
 from halation.sections import Section, suggest, validate
 
 BUILT_IN: dict[str, type[Callback]] = {
     "compile_tokenizer": CompileTokenizer,
+    "aot_compile_tokenizer": AOTCompileTokenizer,
     "mfu": MFUCallback,
     "dit_image_sample": DiTImageSampleCallback,
 }
 _CLASS_KEY = "_target_"
+
+log = logging.getLogger(__name__)
 
 
 def build_callbacks(entries: dict[str, dict[str, Any] | None]) -> list[Callback]:
@@ -27,9 +31,11 @@ def build_callbacks(entries: dict[str, dict[str, Any] | None]) -> list[Callback]
         arguments = dict(entry or {})
         if _CLASS_KEY in arguments:
             callbacks.append(_construct(name, _import_class(name, str(arguments.pop(_CLASS_KEY))), arguments))
-        elif name in BUILT_IN and entry is not None:
+        elif entry is None:
+            log.warning("callbacks.%s is null, so nothing runs under that name.", name)
+        elif name in BUILT_IN:
             callbacks.append(_construct(name, BUILT_IN[name], arguments))
-        elif entry is not None:
+        else:
             raise HalationError(
                 f"callbacks.{name}: unknown key; {suggest(name, BUILT_IN)}\n"
                 f"A callback of your own needs {_CLASS_KEY}: module.Class"

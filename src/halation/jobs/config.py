@@ -13,24 +13,21 @@ from omegaconf.errors import OmegaConfBaseException
 from halation.errors import HalationError
 from halation.sections import validate
 from halation.training.config import Config
+from halation.training.run_folder import RunFolder
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 
 _MAX_BYTES = 2**20
+_PATH_KEYS = ("job.path_local", "data.path", "tokenizer.path")
 _PARSE_ERRORS = (yaml.YAMLError, OmegaConfBaseException, RecursionError)
 
 
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     """Paths come back absolute, so that the config means the same from any working directory."""
     tree = _read(source)
-    for override in [overrides] if isinstance(overrides, str) else overrides:
-        key, equals, _ = override.partition("=")
-        if not (key and equals):
-            raise HalationError(f"the override {override!r} is not key=value, such as trainer.max_iter=1000")
-        try:
-            tree.merge_with_dotlist([override])
-        except (*_PARSE_ERRORS, ValueError) as error:
-            raise HalationError(f"cannot apply the override {override!r}: {_brief(error)}") from error
+    overrides = [overrides] if isinstance(overrides, str) else list(overrides)
+    for override in overrides:
+        _apply(tree, override)
     try:
         if missing := sorted(OmegaConf.missing_keys(tree)):
             raise HalationError(f"no value for {', '.join(missing)}; set each in the file, or add {missing[0]}=VALUE")
@@ -38,6 +35,8 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     except OmegaConfBaseException as error:
         raise HalationError(f"{error.full_key}: {_brief(error)}") from error
 
+    if isinstance(source, str | os.PathLike) and not any(item.startswith("job.path_local=") for item in overrides):
+        _refuse_moved_run(Path(source).expanduser(), Path(config.job.path_local).expanduser())
     values = config.model_dump()
     values["job"]["path_local"] = _absolute(config.job.path_local)
     values["data"]["path"] = _absolute(config.data.path)
@@ -48,6 +47,28 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
 
 def to_yaml(config: Config) -> str:
     return OmegaConf.to_yaml(config.model_dump(mode="json"))
+
+
+def _apply(tree: DictConfig, override: str) -> None:
+    key, equals, value = override.partition("=")
+    if not (key and equals):
+        raise HalationError(f"the override {override!r} is not key=value, such as trainer.max_iter=1000")
+    try:
+        if key in _PATH_KEYS and not value.startswith(("'", '"')):
+            OmegaConf.update(tree, key, value)  # As YAML, the folder 1.10 would be 1.1.
+        else:
+            tree.merge_with_dotlist([override])
+    except (*_PARSE_ERRORS, ValueError) as error:
+        raise HalationError(f"cannot apply the override {override!r}: {_brief(error)}") from error
+
+
+def _refuse_moved_run(config_path: Path, run_path: Path) -> None:
+    holder = RunFolder(config_path.parent)
+    if config_path == holder.config and holder.is_claimed() and holder.path.resolve() != run_path.resolve():
+        raise HalationError(
+            f"{config_path} belongs to the run in {holder.path}, but its job.path_local is {run_path}; "
+            f"to resume that run, add job.path_local={holder.path}"
+        )
 
 
 def _absolute(path: str) -> str:
@@ -65,7 +86,9 @@ def _read(source: ConfigSource) -> DictConfig:
         source = source.model_dump(mode="json")
     name = "the config" if isinstance(source, Mapping) else f"the config {source}"
     try:
-        tree = OmegaConf.create(dict(source) if isinstance(source, Mapping) else _read_text(Path(source).expanduser()))
+        tree = OmegaConf.create(
+            _plain(source) if isinstance(source, Mapping) else _read_text(Path(source).expanduser())
+        )
     except _PARSE_ERRORS as error:
         raise HalationError(f"cannot read {name}: {_brief(error)}") from error
     except AssertionError:  # OmegaConf's answer to a file that holds one number
@@ -73,6 +96,12 @@ def _read(source: ConfigSource) -> DictConfig:
     if not isinstance(tree, DictConfig):
         raise HalationError(f"{name} must hold sections such as job, data and model")
     return tree
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping) and not isinstance(value, DictConfig):
+        return {key: _plain(item) for key, item in value.items()}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _read_text(path: Path) -> str:

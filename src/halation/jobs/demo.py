@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from halation import files
-from halation.devices import can_compile, default_device
+from halation.devices import default_device, missing_for_compile
 from halation.errors import require_extra
 from halation.geometry import Size, VAEShape
-from halation.jobs.fit_tokenizer import fit_tokenizer
+from halation.jobs.fit_tokenizer import fit_tokenizer, holds_tokenizer
 from halation.jobs.train import train
 from halation.media import write_png
 from halation.training.run_folder import RunFolder
@@ -27,18 +27,17 @@ def run_demo(out: Path) -> Path:
     """Give the path of the last sample grid. A demo that was stopped goes on from its last finished part."""
     require_extra("sklearn", extra="demo")
     run, digits, tokenizer = RunFolder(out), out / "digits", out / "tokenizer"
-    compiles = can_compile(default_device())
-    if not compiles:
-        log.warning("There is no C++ compiler, so the tokenizer runs eagerly. Install g++ for the tuned path.")
+    if missing := missing_for_compile(default_device()):
+        log.warning("The tokenizer runs eagerly, because compiling it needs %s.", missing)
     with run.locked():
         if not digits.exists():
             write_digits(digits)
-        if not tokenizer.exists():
+        if not holds_tokenizer(tokenizer):
             psnr = fit_tokenizer(
                 digits, tokenizer, _TOKENIZER, _SIZE, frames=1, steps=_TOKENIZER_STEPS, batch_size=16, lr=5e-3, seed=0
             )
             log.info("The tokenizer gives the digits back at %.1f dB PSNR.", psnr)
-    train(_config(out, digits, tokenizer, compiles))
+    train(_config(out, digits, tokenizer, compiles=not missing))
     return max(run.samples.glob("*.png"), default=run.samples)
 
 

@@ -12,10 +12,15 @@ from halation.data.pool import ClipPool
 from halation.devices import default_device
 from halation.errors import HalationError
 from halation.geometry import Size, VAEShape, check_frames, check_size
+from halation.tokenizer.sources import CONFIG_FILE
 from halation.tokenizer.weights import save_tokenizer
 from halation.training.tokenizer_fit import fit, measure, new_vae
 
 log = logging.getLogger(__name__)
+
+
+def holds_tokenizer(folder: Path) -> bool:
+    return (folder / CONFIG_FILE).exists()
 
 
 def fit_tokenizer(
@@ -35,13 +40,12 @@ def fit_tokenizer(
     check_frames(frames)
     if not 0 < lr < 1:
         raise HalationError(f"--lr must lie between 0 and 1, not {lr}")
-    out = out.resolve()
-    if out.exists() and (out.is_file() or any(out.iterdir())):
+    if out.is_file() or holds_tokenizer(out):
         raise HalationError(f"{out} exists already, and a run may depend on it; remove it or choose another --out")
     dataset = open_dataset(data, by_class=False)
     with files.writing(out):  # Learn now, not after the fit, whether the result can be kept.
-        out.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out.parent).close()
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
     pool = ClipPool(dataset, size, frames, seed)
     if not pool.has_video:
         log.info("Fitting on single frames: this tokenizer will suit pictures, and not video.")

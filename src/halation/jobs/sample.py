@@ -23,7 +23,8 @@ def load_model(run: Path, tokenizer: str | None = None, ema: bool = True) -> DiT
     """The run's model, with its averaged weights if it has them and `ema` is set."""
     checkpoint = Checkpoints(RunFolder(run).checkpoints).latest()
     if checkpoint is None:
-        raise HalationError(f"{run} holds no checkpoint" if run.is_dir() else f"the run folder {run} does not exist")
+        fault = "holds no checkpoints/ with a saved step" if run.is_dir() else "does not exist"
+        raise HalationError(f"{run} {fault}; name a run folder, as in job.path_local")
     values, identity = checkpoint.record["config"], checkpoint.record["identity"]
     trained_with, trained_in = Path(values["tokenizer"]["path"]), values["job"]["path_local"]
     if tokenizer:

@@ -2,10 +2,12 @@
 
 import logging
 import os
-from collections.abc import Iterable
-from contextlib import ExitStack, closing
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from halation import files
 from halation.data.batches import Batches
@@ -15,6 +17,7 @@ from halation.errors import HalationError
 from halation.jobs.callbacks import build_callbacks
 from halation.jobs.config import ConfigSource, load_config, to_yaml
 from halation.jobs.model import build_model
+from halation.models.base import DiffusionModel
 from halation.models.checkpointing import checkpoint_blocks
 from halation.models.dit import DiTModel
 from halation.models.ema import EMA
@@ -27,6 +30,8 @@ from halation.training.run_folder import RunFolder
 from halation.training.state import CLASSES_KEY, TOKENIZER_KEY, TrainState
 from halation.training.trainer import Trainer
 
+_CLASSES_SHOWN = 10
+
 log = logging.getLogger(__name__)
 
 
@@ -37,20 +42,14 @@ def train(config_or_path: ConfigSource, overrides: Iterable[str] = (), callbacks
     """
     config = load_config(config_or_path, overrides)
     _check_supported(config)
-    hooks = [*build_callbacks(config.callbacks), *callbacks]
-    dataset = open_dataset(Path(config.data.path), by_class=True)
-    model = _prepare(build_model(config, len(dataset.class_names)), config)
-    batches = Batches(dataset, config.data, config.job.seed, config.trainer.grad_accum_iter, model.device)
-    for hook in hooks:
-        if not isinstance(hook, Callback):
-            raise HalationError(f"{hook!r} is not an instance of halation.callbacks.Callback")
-        hook.config = config
-        hook.check(model)
-    optimizer = Optimizer(model.network, config.optimizer)
-    state = TrainState(model, optimizer, _identity(config, model, batches), config.model_dump(mode="json"))
-
+    hooks = [*build_callbacks(config.callbacks), *([callbacks] if isinstance(callbacks, Callback) else callbacks)]
     run = RunFolder(Path(config.job.path_local))
-    with run.locked(), ExitStack() as stack:
+    with _explaining_exhaustion(), ExitStack() as stack:
+        if existed := run.path.is_dir():
+            stack.enter_context(run.locked())  # before this process takes memory that the holder needs
+        state, batches = _build(config, hooks)
+        if not existed:
+            stack.enter_context(run.locked())
         checkpoints = Checkpoints(run.checkpoints)
         if checkpoint := checkpoints.latest():
             state.restore(checkpoint)
@@ -62,12 +61,41 @@ def train(config_or_path: ConfigSource, overrides: Iterable[str] = (), callbacks
             return run.path
         checkpoints.rewind(state.iteration)
         files.write_text(run.config, to_yaml(config))
-        if dataset.skipped or run.skipped.exists():
-            files.write_text(run.skipped, "".join(f"{reason}\n" for reason in dataset.skipped))
-        _announce(model, batches)
+        if batches.dataset.skipped or run.skipped.exists():
+            files.write_text(run.skipped, "".join(f"{reason}\n" for reason in batches.dataset.skipped))
+        _announce(state.model, batches)
         loggers = [stack.enter_context(closing(logger)) for logger in _loggers(config, run, run_id, state.iteration)]
         Trainer(config, state, batches, run, hooks, loggers).train()
     return run.path
+
+
+def _build(config: Config, hooks: list[Callback]) -> tuple[TrainState, Batches]:
+    dataset = open_dataset(Path(config.data.path), by_class=True)
+    model = _prepare(build_model(config, len(dataset.class_names)), config)
+    batches = Batches(dataset, config.data, config.job.seed, config.trainer.grad_accum_iter, model.device)
+    for hook in hooks:
+        if not isinstance(hook, Callback):
+            raise HalationError(f"{hook!r} is not an instance of halation.callbacks.Callback")
+        hook.config = config
+        hook.check(model)
+    optimizer = Optimizer(model.network, config.optimizer)
+    return TrainState(model, optimizer, _identity(config, model, batches), config.model_dump(mode="json")), batches
+
+
+@contextmanager
+def _explaining_exhaustion() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        if "DataLoader worker" in cause:
+            raise HalationError(f"{cause}\nMemory or /dev/shm may have run out; lower data.num_workers.") from error
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in cause:
+            raise HalationError(
+                f"out of memory: {cause}\nRaise trainer.grad_accum_iter, or set model.activation_checkpointing.mode; "
+                "neither changes the losses."
+            ) from error
+        raise
 
 
 def _check_supported(config: Config) -> None:
@@ -110,16 +138,19 @@ def _identity(config: Config, model: DiTModel, batches: Batches) -> dict[str, An
     }
 
 
-def _announce(model: DiTModel, batches: Batches) -> None:
+def _announce(model: DiffusionModel, batches: Batches) -> None:
+    names = batches.dataset.class_names
     log.info(
         "Training %.2fM parameters in %s on %s, with %d samples of %d classes and %d more held out.",
         sum(parameter.numel() for parameter in model.parameters()) / 1e6,
         dtype_name(model.precision),
         model.device,
         len(batches.order.training),
-        model.num_classes,
+        len(names),
         len(batches.order.held_out),
     )
+    shown = ", ".join(f"{index} {name}" for index, name in enumerate(names[:_CLASSES_SHOWN]))
+    log.info("Class ids: %s%s", shown, ", ..." if len(names) > _CLASSES_SHOWN else "")
 
 
 def _loggers(config: Config, run: RunFolder, run_id: str, step: int) -> Iterable[Logger]:

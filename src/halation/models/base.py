@@ -35,8 +35,13 @@ class DiffusionModel(nn.Module, ABC):
     def training_step(self, batch: Batch, latents: Tensor) -> StepOutput:
         """The losses of a micro-batch. All that is random in them comes from the batch's seeds."""
 
-    def autocast(self) -> AbstractContextManager[object]:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == torch.bfloat16)
+    def run_network(self, *inputs: Tensor) -> Tensor:
+        """In the run's precision. Outside training it is never compiled, so sampling cannot alter training's graphs."""
+        with (
+            torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == torch.bfloat16),
+            nullcontext() if self.training else torch.compiler.set_stance("force_eager"),
+        ):
+            return self.network(*inputs).float()
 
     def ema_scope(self) -> AbstractContextManager[None]:
         """Compute with the averaged weights, where there are any."""
@@ -44,11 +49,11 @@ class DiffusionModel(nn.Module, ABC):
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Eval mode that leaves no trace on training: no gradients, random numbers or newly compiled graphs."""
+        """Eval mode that leaves no trace on training: no gradients, and no draws from its random numbers."""
         was_training = self.training
         gpus = [self.device] if self.device.type == "cuda" else []
         try:
-            with torch.no_grad(), torch.random.fork_rng(gpus), torch.compiler.set_stance("force_eager"):
+            with torch.no_grad(), torch.random.fork_rng(gpus):
                 self.eval()
                 yield
         finally:

@@ -40,7 +40,7 @@ def read_source(source: str | Path) -> tuple[dict[str, Tensor], dict[str, Any] |
 
 
 def _download(source: str) -> Path:
-    looks_local = Path(source).suffix in (".pth", ".pt", ".safetensors") or Path(source).parent.is_dir()
+    looks_local = Path(source).suffix in (".pth", ".pt", ".safetensors")
     if looks_local or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
         raise HalationError(f"the tokenizer {source} does not exist; give a file, a folder or a Hugging Face id")
     from huggingface_hub import snapshot_download

@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from halation.devices import require_compiler
+from halation.devices import require_compiler, without_tf32
 from halation.errors import HalationError
 from halation.geometry import TEMPORAL_FACTOR, Size, check_frames, check_size, parse_resolutions
 from halation.tokenizer.kernels import Kernels, widen
@@ -67,12 +67,12 @@ class WanTokenizer:
         The measured conv strategies are kept under `output_dir`, or else in the user's cache.
         """
         require_compiler(self.device, "compiling the tokenizer")
-        self._tuned = TunedKernels(Passes(compile_passes(dynamic)), self._store(output_dir))
+        self._tuned = TunedKernels(Passes(compile_passes(dynamic)), self._store(output_dir), self.vae.shape)
         return self
 
     def compile_encode(
         self,
-        warmup_resolutions: Iterable[str],
+        warmup_resolutions: Iterable[str | int],
         output_dir: str | Path | None = None,
         *,
         batch_size: int = 1,
@@ -170,11 +170,7 @@ class WanTokenizer:
     @contextmanager
     def _frozen(self) -> Iterator[None]:
         """No gradients, and no lower precision than was asked for: neither the caller's autocast nor cuDNN's TF32."""
-        cudnn = torch.backends.cudnn
-        exact: AbstractContextManager[None] = nullcontext()
-        if self.device.type == "cuda":
-            exact = cudnn.flags(cudnn.enabled, cudnn.benchmark, deterministic=cudnn.deterministic, allow_tf32=False)
-        with exact, torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+        with without_tf32(self.device), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             yield
 
 

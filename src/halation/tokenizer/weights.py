@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 from safetensors.torch import save
 from torch import Tensor
 
@@ -19,6 +19,7 @@ from halation.errors import HalationError, check_format
 from halation.geometry import ENCODER_TIME_STAGES, STAGES, TEMPORAL_FACTOR, VAEShape
 from halation.sections import Section
 from halation.tokenizer.keys import diffusers_name, our_names
+from halation.tokenizer.memory import DEFAULT_BUDGET
 from halation.tokenizer.published import PUBLISHED_STATISTICS
 from halation.tokenizer.sources import CONFIG_FILE, DIFFUSERS_CLASS, WEIGHTS_FILE, read_source
 from halation.tokenizer.tokenizer import WanTokenizer
@@ -34,6 +35,7 @@ log = logging.getLogger(__name__)
 class TokenizerConfig(Section):
     path: str = Field(min_length=1)
     dtype: Literal["auto", "float32", "bfloat16", "float16", "float64"] = "auto"
+    memory_budget_gib: PositiveFloat = DEFAULT_BUDGET / 2**30
 
 
 def load_tokenizer(
@@ -42,7 +44,10 @@ def load_tokenizer(
     """Load a Wan 2.1 or 2.2 VAE from an original checkpoint, a diffusers folder or a Hugging Face id."""
     if dtype not in _DTYPES:
         raise HalationError(f"a tokenizer's dtype is one of {', '.join(map(str, _DTYPES))}, not {dtype!r}")
-    device = torch.device(device)
+    try:
+        device = torch.device(device)
+    except RuntimeError as error:
+        raise HalationError(f"{device!r} is not a device; use 'cpu', 'cuda' or 'cuda:N'") from error
     if device.type == "cuda" and not torch.cuda.is_available():
         raise HalationError("this PyTorch sees no CUDA device; load the tokenizer with device='cpu'")
     stored, config = read_source(source)
@@ -143,7 +148,6 @@ def save_tokenizer(vae: WanVAE, mean: Sequence[float], std: Sequence[float], fol
         "latents_std": list(std),
     }
     weights = {diffusers_name(name, shape): value.cpu().contiguous() for name, value in vae.state_dict().items()}
-    with files.atomic(folder) as scratch:
-        scratch.mkdir()
-        (scratch / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n")
-        (scratch / WEIGHTS_FILE).write_bytes(save(weights, metadata={"format": "pt"}))
+    with files.atomic(folder / WEIGHTS_FILE) as scratch:
+        scratch.write_bytes(save(weights, metadata={"format": "pt"}))
+    files.write_text(folder / CONFIG_FILE, json.dumps(config, indent=2) + "\n")  # last: it makes the folder a tokenizer

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import shutil
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,6 +54,8 @@ class Checkpoints:
             checksums = {file.name: _checksum(file) for file in sorted(scratch.iterdir())}
             manifest = {"format_version": FORMAT_VERSION, "step": step, "crc32": checksums, "record": record}
             (scratch / _MANIFEST).write_text(json.dumps(manifest, indent=1))
+            for name in checksums:  # safetensors makes its files private, whatever the umask
+                shutil.copymode(scratch / _MANIFEST, scratch / name)
 
     def latest(self) -> Checkpoint | None:
         """The newest checkpoint that is whole. Damaged ones are named, and are never a reason to start afresh."""

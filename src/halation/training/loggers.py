@@ -56,8 +56,10 @@ class JsonLines(Logger):
         """Drop the rows that the run is about to repeat, and any that a kill cut short."""
         self._path = path
         self._written: set[tuple[int, str]] = set()  # of the resumed step, at which hooks may log again
+        if not resumed_step and path.exists() and path.stat().st_size:  # of an attempt that never saved
+            path.replace(files.unused_name(path.with_suffix(".unsaved.jsonl")))
         with files.atomic(path) as scratch, scratch.open("wb") as kept:
-            for line in path.read_bytes().splitlines() if path.exists() and resumed_step else ():
+            for line in path.read_bytes().splitlines() if path.exists() else ():
                 try:
                     row = json.loads(line)
                 except ValueError:

@@ -27,7 +27,7 @@ class RunFolder:
         self.samples = path / "samples"
         self.checkpoints = path / "checkpoints"
         self.skipped = path / "skipped.txt"
-        self._record = path / "run.json"
+        self._record = path / files.RUN_RECORD
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -50,9 +50,12 @@ class RunFolder:
                 os.write(lock.fileno(), f"{os.getpid()} on {socket.gethostname()}".encode())
             yield
 
+    def is_claimed(self) -> bool:
+        return self._record.exists()
+
     def claim(self) -> str:
         """Make this a run folder if it is not one yet, and give the run's id."""
-        if not self._record.exists():
+        if not self.is_claimed():
             for theirs in (self.config, self.metrics, self.skipped):
                 if theirs.exists():
                     kept = theirs.replace(files.unused_name(theirs.with_suffix(f".original{theirs.suffix}")))

@@ -42,6 +42,7 @@ class Trainer:
         self._checkpoints = Checkpoints(run.checkpoints)
         self._row: dict[str, float] = {}
         self._skipped_in_a_row = 0
+        self._last_good: Batch | None = None
         self._saved_step = state.iteration
         for callback in callbacks:
             callback.trainer = self
@@ -69,32 +70,47 @@ class Trainer:
         ):
             self._call("on_train_start")
             while self.iteration < settings.max_iter and not signals:
-                self._step(batches)
+                try:
+                    batch, output, loss = self._accumulate(batches)
+                except Exception:
+                    if not signals:
+                        raise
+                    break  # The signal has also reached a helper process, such as the compiler. The weights are whole.
+                self._finish_step(batch, output, loss)
                 if self.iteration % settings.save_iter == 0:
                     self._save()
                 advance()
-            if self._skipped_in_a_row and not signals:
+            if self._skipped_in_a_row and self._last_good is None:
                 raise self._diverged()
             self._save()
-            if not self._skipped_in_a_row:
-                self._checkpoints.prune(settings.keep_last)
             self._call("on_train_end")
             self._write_row()
             if signals:
                 log.warning("Stopped, with step %d saved. The same command resumes.", self._saved_step)
 
-    def _step(self, batches: Iterator[Batch]) -> None:
-        settings, state = self.config.trainer, self._state
+    def _accumulate(self, batches: Iterator[Batch]) -> tuple[Batch, StepOutput, Tensor]:
+        """A step's gradients. Gives the last micro-batch and its output, and the loss of the whole step."""
+        count = self.config.trainer.grad_accum_iter
         loss = torch.zeros((), device=self.model.device)
-        for _ in range(settings.grad_accum_iter):
+        for _ in range(count):
             with self.clock.phase("data_wait"):
                 batch = next(batches)
             self._call("on_training_step_start", batch)
-            output, micro_loss = self._forward_and_backward(batch)
-            loss += micro_loss / settings.grad_accum_iter
+            with self.clock.phase("tokenizer"):
+                latents, vae_flops = self.model.tokenizer.encode_and_count(batch["pixels"])
+            with self.clock.phase("model"):
+                output = self.model.training_step(batch, latents)
+                (output["sample_losses"].mean() / count).backward()
+            output["sample_losses"] = output["sample_losses"].detach()
+            output["work"] = replace(output["work"], vae_flops=vae_flops)
+            micro_loss = output["sample_losses"].mean()
+            loss += micro_loss / count
             self._call("on_training_step_batch_end", batch, output, micro_loss)
         self._write_row()  # what hooks have logged under the old count
+        return batch, output, loss
 
+    def _finish_step(self, batch: Batch, output: StepOutput, loss: Tensor) -> None:
+        settings, state = self.config.trainer, self._state
         state.iteration += 1
         with self.clock.phase("optimizer"):
             grad_norm = state.optimizer.step(self.iteration, loss)
@@ -103,31 +119,14 @@ class Trainer:
         if grad_norm is None:
             self._note_skipped_step()
         else:
-            self._note_good_step(loss, grad_norm)
+            self._skipped_in_a_row, self._last_good = 0, batch
+            if self._is_due(settings.logging_iter):
+                rate = self.config.optimizer.rate(self.iteration)
+                self.log({"train/loss": loss, "train/grad_norm": grad_norm, "train/lr": rate})
         if settings.validation_iter and self._is_due(settings.validation_iter):
             self._validate()
         self._call("on_training_step_end", batch, output, loss)
         self._write_row()
-
-    def _forward_and_backward(self, batch: Batch) -> tuple[StepOutput, Tensor]:
-        with self.clock.phase("tokenizer"):
-            latents, vae_flops = self.model.tokenizer.encode_and_count(batch["pixels"])
-        with self.clock.phase("model"):
-            output = self.model.training_step(batch, latents)
-            (output["sample_losses"].mean() / self.config.trainer.grad_accum_iter).backward()
-        output["sample_losses"] = output["sample_losses"].detach()
-        output["work"] = replace(output["work"], vae_flops=vae_flops)
-        return output, output["sample_losses"].mean()
-
-    def _note_good_step(self, loss: Tensor, grad_norm: float) -> None:
-        self._skipped_in_a_row = 0
-        if self._saved_step == self.iteration - 1:
-            # Only now are the saved weights known to give a finite loss, and so fit to replace older ones.
-            with self.clock.phase("saving", occasional=True):
-                self._checkpoints.prune(self.config.trainer.keep_last)
-        if self._is_due(self.config.trainer.logging_iter):
-            rate = self.config.optimizer.rate(self.iteration)
-            self.log({"train/loss": loss, "train/grad_norm": grad_norm, "train/lr": rate})
 
     def _note_skipped_step(self) -> None:
         self._state.skipped_steps += 1
@@ -139,15 +138,13 @@ class Trainer:
             raise self._diverged()
 
     def _diverged(self) -> HalationError:
-        first_bad = self.iteration - self._skipped_in_a_row + 1
-        advice = "Lower optimizer.lr, or check the data and the tokenizer."
-        if self._saved_step and self._saved_step == first_bad - 1:
-            advice += f" {self._checkpoints.path(self._saved_step)} may be the cause; remove it to resume from earlier."
-        return HalationError(f"the loss or gradient has been non-finite since step {first_bad}. {advice}")
+        kept = f"The checkpoint of step {self._saved_step} is kept." if self._saved_step else "Nothing was saved."
+        return HalationError(
+            f"the loss or gradient is non-finite from step {self.iteration - self._skipped_in_a_row + 1} on. "
+            f"{kept} Lower optimizer.lr, or check the data and the tokenizer."
+        )
 
     def _validate(self) -> None:
-        if not self._batches.order.held_out:
-            return
         with self.clock.phase("validation", occasional=True), self.model.evaluating():
             losses: dict[str, list[Tensor]] = {}
             for batch in self._batches.held_out():
@@ -160,14 +157,20 @@ class Trainer:
             self.log({key: torch.cat(parts).mean() for key, parts in losses.items()})
 
     def _save(self) -> None:
-        """Weights that have just given a non-finite loss are under suspicion, and are not saved."""
-        if self.iteration == self._saved_step or self._skipped_in_a_row:
+        """Weights are saved only if they still give a finite loss on a batch that is known to be sound."""
+        if self.iteration == self._saved_step or self._last_good is None:
             return
         with self.clock.phase("saving", occasional=True):
+            with self.model.evaluating():
+                latents = self.model.tokenizer.encode(self._last_good["pixels"])
+                if not self.model.training_step(self._last_good, latents)["sample_losses"].isfinite().all():
+                    raise self._diverged()
             for logger in self._loggers:
                 logger.flush()
             self._state.save(self._checkpoints)
-        self._saved_step = self.iteration
+            self._saved_step = self.iteration
+            if not self._skipped_in_a_row:
+                self._checkpoints.prune(self.config.trainer.keep_last)
 
     def _is_due(self, interval: int) -> bool:
         return self.iteration % interval == 0 or self.iteration == self.config.trainer.max_iter

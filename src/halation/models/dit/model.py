@@ -1,5 +1,6 @@
 """Training and sampling a DiT by rectified flow."""
 
+import logging
 import math
 from collections.abc import Sequence
 
@@ -15,6 +16,8 @@ from halation.models.base import DiffusionModel, StepOutput
 from halation.models.dit.config import DiTConfig
 from halation.models.dit.network import DiT
 from halation.tokenizer import WanTokenizer
+
+log = logging.getLogger(__name__)
 
 
 class DiTModel(DiffusionModel):
@@ -33,6 +36,7 @@ class DiTModel(DiffusionModel):
         )
         super().__init__(DiT(shape).to(tokenizer.device), tokenizer, precision)
         self.config, self.shape, self.num_classes = config, shape, num_classes
+        self._warned_of_guidance = False
 
     def training_step(self, batch: Batch, latents: Tensor) -> StepOutput:
         clean = latents[:, :, 0].float()
@@ -40,7 +44,7 @@ class DiTModel(DiffusionModel):
         sigma = flow.draw_sigma(randomness, self.config.shift)
         dropped = randomness.chance(self.config.class_dropout if self.training else 0)
         noisy, target = flow.add_noise(clean, randomness.normal(*clean.shape[1:]), sigma)
-        velocity = self._velocity(noisy, sigma, batch["labels"].masked_fill(dropped, self.num_classes))
+        velocity = self.run_network(noisy, sigma, batch["labels"].masked_fill(dropped, self.num_classes))
         return StepOutput(
             sample_losses=(velocity - target).square().flatten(1).mean(1),
             sigma=sigma,
@@ -67,20 +71,19 @@ class DiTModel(DiffusionModel):
             )
         if num_steps < 1 or not math.isfinite(cfg_scale):
             raise HalationError(f"sampling needs a step or more and a finite scale; got {num_steps} and {cfg_scale}")
+        if cfg_scale != 1 and not self.config.class_dropout and not self._warned_of_guidance:
+            self._warned_of_guidance = True
+            log.warning("model.class_dropout is 0, so the null class is untrained and only a scale of 1 is sound.")
         labels = torch.as_tensor(class_ids, device=self.device)
         with_null = torch.cat([labels, torch.full_like(labels, self.num_classes)])
 
         def guided(x: Tensor, sigma: Tensor) -> Tensor:
             if cfg_scale == 1:
-                return self._velocity(x, sigma, labels)
-            conditional, unconditional = self._velocity(torch.cat([x, x]), sigma.repeat(2), with_null).chunk(2)
+                return self.run_network(x, sigma, labels)
+            conditional, unconditional = self.run_network(torch.cat([x, x]), sigma.repeat(2), with_null).chunk(2)
             return unconditional + cfg_scale * (conditional - unconditional)
 
         shape = (self.shape.latent_channels, self.shape.latent_height, self.shape.latent_width)
         noise = flow.SampleRandomness(seeds, self.device).normal(*shape)
         latents = flow.integrate(guided, noise, num_steps, self.config.shift)
         return (self.tokenizer.decode(latents[:, :, None])[:, :, 0].float() + 1) / 2
-
-    def _velocity(self, x: Tensor, sigma: Tensor, labels: Tensor) -> Tensor:
-        with self.autocast():
-            return self.network(x, sigma, labels).float()

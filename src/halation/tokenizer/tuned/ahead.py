@@ -16,7 +16,7 @@ from halation.tokenizer.tuned.packages import build_package, load_package
 from halation.tokenizer.tuned.passes import RECIPES, Passes, differs
 from halation.tokenizer.tuned.ranks import Ranks
 from halation.tokenizer.tuned.store import Store
-from halation.tokenizer.tuned.strategy import MIN_CHANNELS, exact_tiles
+from halation.tokenizer.tuned.strategy import MIN_CHANNELS
 from halation.tokenizer.vae import WanVAE
 
 # Relative distances from the eager encoder. In 16 bits that is itself some way from the exact result.
@@ -35,7 +35,7 @@ class Bucket(NamedTuple):
 
 def build_ahead(vae: WanVAE, buckets: Sequence[Bucket], store: Store, ranks: Ranks) -> tuple[TunedKernels, set[Size]]:
     """The kernels, and the sizes at which they proved wrong."""
-    kernels = TunedKernels(_load_passes(vae, store, ranks), store)
+    kernels = TunedKernels(_load_passes(vae, store, ranks), store, vae.shape)
     records = {bucket: f"bucket_{bucket.size}_{_digest(vae, bucket)}.json" for bucket in buckets}
 
     def settle() -> tuple[dict[str, str], list[Bucket]]:
@@ -62,8 +62,7 @@ def build_ahead(vae: WanVAE, buckets: Sequence[Bucket], store: Store, ranks: Ran
 def _load_passes(vae: WanVAE, store: Store, ranks: Ranks) -> Passes:
     weight = vae.quant_conv.weight
     widest = max(*vae.shape.encoder_widths, *vae.shape.decoder_widths)
-    tiles = {tile for level in exact_tiles(weight.dtype) for tile in level if widest >= MIN_CHANNELS}
-    names = [name for name, recipe in RECIPES.items() if recipe.tile in (None, *tiles)]
+    names = [name for name, recipe in RECIPES.items() if widest >= MIN_CHANNELS or not recipe.tile]
 
     def obtain(name: str) -> bytes | str:
         """The package, or why there is none."""

@@ -2,12 +2,13 @@
 
 import json
 import math
-import time
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from halation.devices import synchronize
+from halation.devices import seconds_taken
+from halation.geometry import VAEShape
 from halation.tokenizer.kernels import Filter, Kernels
 from halation.tokenizer.tuned.convolution import Convolution
 from halation.tokenizer.tuned.passes import Passes
@@ -24,8 +25,9 @@ _MAX_TIMED_FLOPS = 10**11
 class TunedKernels(Kernels):
     """For frozen weights: each filter is transformed and packed on its first use."""
 
-    def __init__(self, passes: Passes, store: Store) -> None:
+    def __init__(self, passes: Passes, store: Store, shape: VAEShape) -> None:
         self.passes, self._store = passes, store
+        self._deep_width = shape.encoder_widths[-1]
         self.choices: dict[str, str] = {}  # strategies as JSON, by the names of their entries in the store
         self._by_input: dict[tuple[object, ...], Convolution] = {}
         self._by_strategy: dict[tuple[object, ...], Convolution] = {}
@@ -50,7 +52,7 @@ class TunedKernels(Kernels):
 
     def _choose(self, x: Tensor, conv: Filter) -> Strategy:
         """Layers with one filter shape, frame count and about as many pixels share a stored choice."""
-        options = candidates(x, conv)
+        options = candidates(x, conv, self._deep_width)
         if len(options) == 1:
             return options[0]
         pixels = 2 ** round(math.log2(x[:, 0, :, :, 0].numel()))
@@ -71,14 +73,6 @@ class TunedKernels(Kernels):
             x = x.narrow(HEIGHT, 0, min(x.shape[HEIGHT], max(_MAX_TIMED_FLOPS // row_flops // 4 * 4, 16))).contiguous()
         trials = [Convolution(conv, strategy, self.passes) for strategy in options]
         # In turns, and the best of several: the first round compiles and packs, and a machine's speed drifts.
-        rounds = [[_seconds(trial, x) for trial in trials] for _ in range(1 + _ROUNDS)]
+        rounds = [[seconds_taken(partial(trial, x, None), x.device) for trial in trials] for _ in range(1 + _ROUNDS)]
         costs = torch.tensor(rounds).amin(0) * _MIN_GAIN ** torch.arange(len(options))
         return options[int(costs.argmin())]
-
-
-def _seconds(convolution: Convolution, x: Tensor) -> float:
-    synchronize(x.device)
-    start = time.perf_counter()
-    convolution(x, None)
-    synchronize(x.device)
-    return time.perf_counter() - start

@@ -2,6 +2,7 @@
 
 import io
 import tempfile
+import warnings
 from pathlib import Path
 
 import torch
@@ -32,7 +33,8 @@ def build_package(name: str, dtype: torch.dtype, device: torch.device) -> bytes:
         {index: torch.export.Dim.DYNAMIC for index, axis in enumerate(axes) if axis != "t"} for axes in arguments
     )
     program = torch.export.export(_Module(function), examples, dynamic_shapes=(free,))
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch's, about its own code
         path = Path(folder) / f"{name}.pt2"
         torch._inductor.aoti_compile_and_package(
             program, package_path=str(path), inductor_configs=dict(INDUCTOR_OPTIONS)

@@ -32,18 +32,25 @@ def output_length(x: Tensor, conv: Filter, axis: int) -> int:
     return (x.shape[axis] + 2 * padding_of(conv, axis) - conv.weight.shape[axis + 1]) // conv.stride[axis - 1] + 1
 
 
-def exact_tiles(dtype: torch.dtype) -> tuple[tuple[int, ...], ...]:
-    """The tiles for the first, second and third split that keep the tokenizer within its error bound."""
-    return ((2, 4),) * 3 if dtype.itemsize > 2 else ((2,),) * 2
+def exact_tiles(dtype: torch.dtype, outer: bool) -> tuple[tuple[int, ...], ...]:
+    """The tiles for each split that keep the tokenizer within its error bound.
+
+    16-bit floats have room for the rounding of F(4,3) in only some layers. It goes to the `outer` stages, which are few
+    layers and most of the work.
+    """
+    if dtype.itemsize > 2:
+        return ((2, 4),) * 3
+    return ((2, 4),) if outer else ((2,),)
 
 
-def candidates(x: Tensor, conv: Filter) -> list[Strategy]:
+def candidates(x: Tensor, conv: Filter, deep_width: int) -> list[Strategy]:
     """The direct conv, then strategies that each split one more axis and need fewer multiplies."""
     found: list[Strategy] = [()]
     if min(conv.weight.shape[:2]) < MIN_CHANNELS or conv.stride != (1, 1, 1):
         return found
     lengths = {axis: output_length(x, conv, axis) for axis in (TIME, HEIGHT, WIDTH)}
-    pixels, allowed = len(x) * math.prod(lengths.values()), exact_tiles(x.dtype)
+    pixels = len(x) * math.prod(lengths.values())
+    allowed = exact_tiles(x.dtype, outer=max(conv.weight.shape[:2]) < deep_width)
     for axis, length in lengths.items():
         depth = len(found[-1])
         if conv.weight.shape[axis + 1] == 3 and depth < len(allowed):
