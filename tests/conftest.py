@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from builders import diffusers_vae, write_class_folders
+from builders import write_class_folders
 from hypothesis import settings
+from oracles import diffusers_vae
 
 import halation
 

@@ -5,9 +5,10 @@ import sys
 import numpy as np
 import pytest
 import torch
-from builders import diffusers_encode, diffusers_vae, relative_error, run_halation
+from builders import run_halation
 from diffusers import AutoencoderKLWan
 from media.samples import ramp, write_video
+from oracles import diffusers_encode, diffusers_vae, relative_error
 from PIL import Image
 from typer.testing import CliRunner
 

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from builders import counted_flops, diffusers_vae
+from oracles import counted_flops, diffusers_vae
 
 from halation import HalationError
 from halation.flops import DiTShape, compute_dit_work, compute_wan_vae_encoder_flops

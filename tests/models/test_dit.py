@@ -1,7 +1,7 @@
 import pytest
 import torch
-from builders import counted_flops, peak_bytes, random_pixels, relative_error
 from diffusers import DiTTransformer2DModel
+from oracles import counted_flops, peak_bytes, random_pixels, relative_error
 
 from halation import HalationError, load_tokenizer
 from halation.geometry import Size

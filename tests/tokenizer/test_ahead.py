@@ -6,8 +6,9 @@ import sys
 
 import pytest
 import torch
-from builders import contents, diffusers_decode, diffusers_encode, diffusers_vae, metric, random_pixels, relative_error
+from builders import contents, metric
 from media.samples import cut
+from oracles import diffusers_decode, diffusers_encode, diffusers_vae, random_pixels, relative_error
 
 from halation import HalationError, load_tokenizer
 from halation.callbacks import AOTCompileTokenizer

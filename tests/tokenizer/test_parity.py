@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from builders import counted_flops, diffusers_decode, diffusers_encode, diffusers_vae, random_pixels, relative_error
+from oracles import counted_flops, diffusers_decode, diffusers_encode, diffusers_vae, random_pixels, relative_error
 from safetensors.torch import load_file
 
 from halation import HalationError, load_tokenizer

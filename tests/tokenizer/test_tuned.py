@@ -9,9 +9,9 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from builders import counted_flops, diffusers_decode, diffusers_encode, random_pixels, relative_error
 from hypothesis import given
 from hypothesis import strategies as st
+from oracles import WideAccumulation, counted_flops, diffusers_decode, diffusers_encode, random_pixels, relative_error
 
 from halation import load_tokenizer
 from halation.tokenizer import WanTokenizer
@@ -81,15 +81,6 @@ def test_bfloat16_arithmetic_is_as_exact_as_diffusers(wide, uncompiled, deepest,
     assert max(relative_error(eager, exact), relative_error(tuned, exact)) <= 1.25 * relative_error(theirs, exact)
 
 
-class WideAccumulation(torch.overrides.TorchFunctionMode):
-    """A bfloat16 conv as hardware does it, with sums in float32, at a speed that any CPU can bear."""
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function in (torch.conv2d, torch.conv3d):
-            return function(*(arg.float() if torch.is_tensor(arg) else arg for arg in args)).to(args[0].dtype)
-        return function(*args, **kwargs or {})
-
-
 def test_a_later_process_follows_the_stored_choices(wide, uncompiled, tmp_path, monkeypatch):
     pixels = random_pixels(1, 17)
     with monkeypatch.context() as patch:
@@ -102,7 +93,7 @@ def test_a_later_process_follows_the_stored_choices(wide, uncompiled, tmp_path, 
 
 def test_the_faster_strategy_is_chosen(wide, uncompiled, tmp_path, monkeypatch):
     def seconds(work, device):
-        return [1.0, 0.5, 0.49, 0.6][len(work.func._strategy)]
+        return [1.0, 0.5, 0.49][len(work.func._strategy)]
 
     monkeypatch.setattr("halation.tokenizer.tuned.kernels.seconds_taken", seconds)
     load_tokenizer(wide[1]).compile(output_dir=tmp_path).encode(random_pixels(1, 17))

@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 import torch
-from builders import diffusers_encode, diffusers_vae, random_pixels, relative_error
 from diffusers import AutoencoderKLWan
 from huggingface_hub import constants as hub
+from oracles import diffusers_encode, diffusers_vae, random_pixels, relative_error
 from safetensors.torch import load_file, save_file
 
 from halation import HalationError, load_tokenizer

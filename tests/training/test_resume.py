@@ -4,8 +4,9 @@ import json
 import shutil
 
 import pytest
-from builders import assert_same_run, contents, diffusers_vae, metric, saved_steps, write_class_folders
+from builders import assert_same_run, contents, metric, saved_steps, write_class_folders
 from media.samples import cut
+from oracles import diffusers_vae
 
 import halation
 from halation import HalationError

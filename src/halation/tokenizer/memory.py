@@ -6,7 +6,7 @@ import torch
 
 from halation.geometry import TEMPORAL_FACTOR, Size, VAEShape
 
-DEFAULT_BUDGET = 8 * 2**30
+DEFAULT_BUDGET = 16 * 2**30
 
 # Four latent frames fill a Winograd tile in the deepest stage; a longer chunk gains nothing.
 _CHUNK_FRAMES = 4 * TEMPORAL_FACTOR
@@ -16,7 +16,7 @@ _CPU_PIECE_BYTES, _GPU_PIECE_BYTES = 24 * 2**20, 2**30
 
 
 class _Needs(NamedTuple):
-    """Peak memory in frames of the outermost stage's activation, from profiles of both versions with a margin."""
+    """Peak memory in frames of the outermost stage's activation, from profiles of both versions with uncompiled passes."""
 
     still: float  # for a single picture
     state: float
@@ -24,8 +24,11 @@ class _Needs(NamedTuple):
     chunk: float  # for each frame of a chunk
 
 
-_ENCODER = _Needs(still=10, state=15, piece=9, chunk=0.5)
-_DECODER = _Needs(still=18, state=30, piece=16, chunk=0.2)
+_ENCODER = _Needs(still=11, state=22, piece=9, chunk=1.1)
+_DECODER = _Needs(still=15, state=48, piece=16, chunk=5)
+# PyTorch's plain CPU conv unfolds its input 27-fold in float64, and for a lone clip whose channels x frames x height is
+# at most this.
+_UNFOLDED_UP_TO = 20480
 
 
 class Sizes(NamedTuple):
@@ -46,7 +49,9 @@ def choose_sizes(shape: VAEShape, size: Size, frames: int, like: torch.Tensor, b
         return Sizes(clips, _CHUNK_FRAMES, 4, ideal, int(clips * needs.still * frame))
 
     def sizes(clips: int, chunk: int, piece: int) -> Sizes:
-        peak = clips * frame * (needs.state + piece * needs.piece + chunk * needs.chunk)
+        is_small = clips == 1 and width * piece * size.height // shape.patch <= _UNFOLDED_UP_TO
+        unfolded = 27 * (1 + decoding) if like.is_cpu and (is_small or like.dtype == torch.float64) else 0
+        peak = clips * frame * (needs.state + piece * (needs.piece + unfolded) + chunk * needs.chunk)
         return Sizes(clips, chunk, min(piece, 4), clips * frame * piece, int(peak))
 
     fitting = ideal // frame

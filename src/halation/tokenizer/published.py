@@ -1,7 +1,7 @@
 """The mean and standard deviation of each latent channel, which the original Wan checkpoints do not hold."""
 
 # fmt: off
-PUBLISHED_STATISTICS = {
+PUBLISHED_STATISTICS: dict[str, dict[str, tuple[float, ...]]] = {
     "2.1": {
         "latents_mean": (
             -0.7571, -0.7089, -0.9113, 0.1075, -0.1745, 0.9653, -0.1517, 1.5508,

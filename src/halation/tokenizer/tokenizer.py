@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -15,6 +15,7 @@ from halation.tokenizer.kernels import Kernels, widen
 from halation.tokenizer.memory import DEFAULT_BUDGET, Sizes, choose_sizes
 from halation.tokenizer.stream import Plan, State, Step, Stepped, chunk_lengths, stream
 from halation.tokenizer.tuned.ahead import Bucket, build_ahead
+from halation.tokenizer.tuned.allocator import reusing_memory
 from halation.tokenizer.tuned.jit import compile_passes
 from halation.tokenizer.tuned.kernels import TunedKernels
 from halation.tokenizer.tuned.passes import Passes
@@ -136,7 +137,7 @@ class WanTokenizer:
         step: Step = self._decode_step if decoding else self._encode_step
         longest = (chunk_frames or sizes.chunk_frames) // (TEMPORAL_FACTOR if decoding else 1)
         flops = 0
-        with self._frozen():
+        with self._frozen(), reusing_memory() if self._tuned and self.device.type == "cpu" else nullcontext():
             for clips, results in zip(source.split(sizes.clips), target.split(sizes.clips), strict=True):
                 flops += _collect(stream(step, clips, chunk_lengths(source.shape[2], longest), plan), results)
         return flops

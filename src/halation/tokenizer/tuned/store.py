@@ -24,7 +24,12 @@ def _environment(device: torch.device) -> str:
     """All that can change a package or a choice, other than what its own name holds."""
     hardware = sorted(torch.cpu.get_capabilities().items())
     instructions = [name for name, value in hardware if value is True or name == "cpu_name"]
-    facts = [torch.__version__, platform.machine(), platform.libc_ver(), torch.backends.cpu.get_cpu_capability()]
+    facts: list[object] = [
+        torch.__version__,
+        platform.machine(),
+        platform.libc_ver(),
+        torch.backends.cpu.get_cpu_capability(),
+    ]
     if device.type == "cuda":
         facts += [torch.cuda.get_device_name(device), torch.version.cuda, torch.backends.cudnn.version()]
     digest = hashlib.sha256(repr((facts, instructions)).encode())

@@ -13,7 +13,7 @@ TIME, HEIGHT, WIDTH = 1, 2, 3  # axes of [B,T,H,W,C]
 # With fewer channels the transforms cost more than the multiplies that they save.
 MIN_CHANNELS = 64
 # With fewer pixels a product waits for its weights. A timing would miss that, because it finds them in the cache.
-_MIN_PIXELS = (16, 64, 256)  # after one, two and three splits
+_MIN_PIXELS = (16, 64)  # after one split, and after two
 
 
 class Split(NamedTuple):
@@ -39,7 +39,7 @@ def exact_tiles(dtype: torch.dtype, outer: bool) -> tuple[tuple[int, ...], ...]:
     layers and most of the work.
     """
     if dtype.itemsize > 2:
-        return ((2, 4),) * 3
+        return ((2, 4),) * 2  # A third split is exact enough too, but doubles the weights again for little gain.
     return ((2, 4),) if outer else ((2,),)
 
 
