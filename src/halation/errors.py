@@ -16,3 +16,7 @@ def check_format(found: object, supported: int, source: object) -> None:
     """Refuse something stored by a later release."""
     if not isinstance(found, int) or found > supported:
         raise HalationError(f"{source} has format version {found}, and this release reads up to {supported}; upgrade")
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]

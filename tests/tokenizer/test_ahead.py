@@ -13,8 +13,8 @@ from oracles import diffusers_decode, diffusers_encode, diffusers_vae, random_pi
 from halation import HalationError, load_tokenizer
 from halation.callbacks import AOTCompileTokenizer
 from halation.tokenizer.tuned.kernels import TunedKernels
-from halation.tokenizer.tuned.packages import build_package
-from halation.tokenizer.tuned.passes import RECIPES
+from halation.tokenizer.tuned.packages import build_package, load_package
+from halation.tokenizer.tuned.passes import RECIPES, Passes
 from halation.tokenizer.tuned.store import Store
 
 CPU = torch.device("cpu")
@@ -89,7 +89,7 @@ def test_the_store_is_keyed_by_dtype_and_torch_and_the_first_writer_wins(tmp_pat
 
 
 @pytest.mark.slow
-def test_a_restart_needs_no_compiler_and_no_new_check(built, restart, tmp_path, caplog):
+def test_a_restart_builds_measures_and_checks_nothing(built, restart, tmp_path, caplog):
     before = contents(tmp_path)
     assert len(list(tmp_path.rglob("*.pt2"))) == len(RECIPES)
     with caplog.at_level("INFO", "halation"):
@@ -130,6 +130,18 @@ def test_a_bad_package_falls_back(built, restart, tmp_path, caplog, monkeypatch,
     tokenizer = restart()
     assert_exact(tokenizer, built[0])
     assert fault in caplog.text and tokenizer.fallbacks == 1
+    assert store.get("activate.pt2") is None  # so the next start builds it again
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "dtype"), [("join4_residual", torch.bfloat16), ("activate", torch.float16)])
+def test_packages_in_16_bits(name, dtype):
+    passes = Passes({name: load_package(build_package(name, dtype, CPU), CPU)})
+    for lengths in ({"b": 1, "r": 1, "c": 3}, {"b": 2, "r": 37, "c": 70}):
+        passes.run(
+            name, *(torch.randn([lengths.get(axis, 4) for axis in axes]).to(dtype) for axes in RECIPES[name].axes)
+        )
+    assert passes.fallbacks == 0
 
 
 @pytest.mark.slow

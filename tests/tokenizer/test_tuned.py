@@ -107,7 +107,7 @@ def test_a_folder_that_cannot_be_written_costs_only_a_warning(wide, uncompiled, 
     assert caplog.text.count("will not outlast this process") == 1
 
 
-@pytest.mark.parametrize("wrong", [lambda y: y * 1.001, lambda y: y * torch.nan, lambda y: y[1:]])
+@pytest.mark.parametrize("wrong", [lambda y: y * 1.001, lambda y: y * torch.nan, lambda y: y[1:], lambda y: 1 / 0])
 def test_a_pass_that_is_wrong_for_one_shape_is_dropped_there(wrong, caplog):
     plain = RECIPES["activate"].function
     passes = Passes({"activate": lambda gain, x: [wrong(y) if len(x) == 7 else y for y in plain(gain, x)]})
@@ -115,7 +115,18 @@ def test_a_pass_that_is_wrong_for_one_shape_is_dropped_there(wrong, caplog):
         inputs = torch.rand(4), torch.randn(rows, 4)
         torch.testing.assert_close(passes.run("activate", *inputs), plain(*inputs), rtol=0, atol=0)
         assert passes.fallbacks == fallbacks
-    assert caplog.text.count("activate gives wrong results for [7, 4]") == 1
+    assert caplog.text.count("The compiled pass activate") == 1
+
+
+def test_one_wrong_row_in_a_large_bfloat16_tensor_is_caught():
+    def loses_its_tail(gain, x):
+        (y,) = RECIPES["activate"].function(gain, x)
+        y[-1] = 0
+        return [y]
+
+    passes = Passes({"activate": loses_its_tail})
+    passes.run("activate", torch.ones(8).bfloat16(), torch.randn(100_000, 8).bfloat16())
+    assert passes.fallbacks == 1
 
 
 @pytest.mark.slow
@@ -128,7 +139,8 @@ def test_compiled_passes_on_new_and_strided_input(wide, tmp_path, deepest, dtype
     )
     tolerance = 1e-4 if dtype == torch.float32 else 4e-2
     with WideAccumulation() if dtype == torch.bfloat16 else nullcontext():
-        for pixels in (random_pixels(1, 17), random_pixels(2, 1, 32, 96)[..., ::2].transpose(3, 4)):
+        still = random_pixels(1, 1).expand(-1, -1, 17, -1, -1)
+        for pixels in (still, random_pixels(1, 17), random_pixels(2, 1, 32, 96)[..., ::2].transpose(3, 4)):
             latents = diffusers_encode(vae, pixels)
             assert relative_error(tokenizer.encode(pixels), latents) < tolerance
         assert relative_error(tokenizer.decode(latents), diffusers_decode(vae, latents)) < tolerance
@@ -137,12 +149,13 @@ def test_compiled_passes_on_new_and_strided_input(wide, tmp_path, deepest, dtype
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("form", ["eager", "jit", "aot"])
-def test_cuda_matches_diffusers_on_the_cpu(wide, tmp_path, deepest, form):
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 4e-2)])
+def test_cuda_matches_diffusers_on_the_cpu(wide, tmp_path, deepest, form, dtype, tolerance):
     vae, folder = wide
-    tokenizer, pixels = load_tokenizer(folder, device="cuda"), random_pixels(2, 21)
+    tokenizer, pixels = load_tokenizer(folder, dtype, "cuda"), random_pixels(2, 21)
     if form != "eager":
         tokenizer.compile(output_dir=tmp_path) if form == "jit" else tokenizer.compile_encode(["32x32"], tmp_path)
     latents = diffusers_encode(vae, pixels)
-    assert relative_error(tokenizer.encode(pixels).cpu(), latents) < 1e-4
-    assert relative_error(tokenizer.decode(latents).cpu(), diffusers_decode(vae, latents)) < 1e-4
+    assert relative_error(tokenizer.encode(pixels).cpu(), latents) < tolerance
+    assert relative_error(tokenizer.decode(latents).cpu(), diffusers_decode(vae, latents)) < tolerance
     assert tokenizer.fallbacks == 0

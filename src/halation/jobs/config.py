@@ -10,7 +10,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from halation.errors import HalationError
+from halation.errors import HalationError, first_line
 from halation.sections import validate
 from halation.training.config import Config
 from halation.training.run_folder import RunFolder
@@ -78,7 +78,7 @@ def _absolute(path: str) -> str:
 def _brief(error: Exception) -> str:
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
         return f"line {error.problem_mark.line + 1}: {error.problem}"
-    return "it nests too deeply" if isinstance(error, RecursionError) else str(error).partition("\n")[0]
+    return "it nests too deeply" if isinstance(error, RecursionError) else first_line(error)
 
 
 def _read(source: ConfigSource) -> DictConfig:

@@ -13,7 +13,7 @@ from halation import files
 from halation.data.batches import Batches
 from halation.data.layouts import open_dataset
 from halation.devices import dtype_name, require_compiler
-from halation.errors import HalationError
+from halation.errors import HalationError, first_line
 from halation.jobs.callbacks import build_callbacks
 from halation.jobs.config import ConfigSource, load_config, to_yaml
 from halation.jobs.model import build_model
@@ -87,7 +87,7 @@ def _explaining_exhaustion() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         if "DataLoader worker" in cause:
             raise HalationError(f"{cause}\nMemory or /dev/shm may have run out; lower data.num_workers.") from error
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in cause:

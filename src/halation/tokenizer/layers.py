@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halation.tokenizer.kernels import Filter, batch_as_frames, frames_as_batch, rms_norm
+from halation.tokenizer.kernels import Filter, batch_as_frames, frames_as_batch, rms_norm, widen
 from halation.tokenizer.stream import Pass
 
 
@@ -69,7 +69,9 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, run: Pass) -> Tensor:
         qkv = self.to_qkv(rms_norm(x, self.norm.gamma).to(x.dtype), run).flatten(2, 3)  # frames stand in for heads
         run.flops += 4 * x.numel() * qkv.shape[2]
-        return self.proj(F.scaled_dot_product_attention(*qkv.chunk(3, dim=-1)).reshape(x.shape), run, residual=x)
+        # At these lengths the CPU's 16-bit kernels are slower than its float32 one.
+        attended = F.scaled_dot_product_attention(*(widen(qkv) if x.is_cpu else qkv).chunk(3, dim=-1))
+        return self.proj(attended.to(x.dtype).reshape(x.shape), run, residual=x)
 
 
 class Middle(nn.Module):

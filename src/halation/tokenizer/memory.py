@@ -12,11 +12,11 @@ DEFAULT_BUDGET = 16 * 2**30
 _CHUNK_FRAMES = 4 * TEMPORAL_FACTOR
 # On a CPU, larger tensors leave the cache, and malloc maps fresh pages for each one. A GPU wants large ones, but
 # Triton's indices end at 2^31 elements.
-_CPU_PIECE_BYTES, _GPU_PIECE_BYTES = 24 * 2**20, 2**30
+_CPU_PIECE_BYTES, _GPU_PIECE_BYTES = 24 * 2**20, 256 * 2**20
 
 
 class _Needs(NamedTuple):
-    """Peak memory in frames of the outermost stage's activation, from profiles of both versions with uncompiled passes."""
+    """Peak memory in frames of the outermost stage's activation, as profiled with uncompiled passes."""
 
     still: float  # for a single picture
     state: float
@@ -26,8 +26,8 @@ class _Needs(NamedTuple):
 
 _ENCODER = _Needs(still=11, state=22, piece=9, chunk=1.1)
 _DECODER = _Needs(still=15, state=48, piece=16, chunk=5)
-# PyTorch's plain CPU conv unfolds its input 27-fold in float64, and for a lone clip whose channels x frames x height is
-# at most this.
+# PyTorch's plain CPU conv unfolds its input 27-fold in float64, and for a lone clip whose channels x frames x
+# height is at most this.
 _UNFOLDED_UP_TO = 20480
 
 

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from halation.errors import HalationError
+from halation.errors import HalationError, first_line
 from halation.files import read_json
 
 CONFIG_FILE = "config.json"
@@ -52,9 +52,8 @@ def _download(source: str) -> Path:
         if _vae_config(folder):
             snapshot_download(source, allow_patterns="diffusion_pytorch_model*.safetensors*")
     except Exception as error:  # The Hub's client raises its transport's errors, which change between its releases.
-        reason = str(error).strip().partition("\n")[0]
         raise HalationError(
-            f"the tokenizer {source} does not exist here, and the Hugging Face Hub did not supply it: {reason}"
+            f"the tokenizer {source} does not exist here, and the Hugging Face Hub did not give it: {first_line(error)}"
         ) from error
     return folder
 

@@ -52,7 +52,7 @@ class WanTokenizer:
     @property
     def fallbacks(self) -> int:
         """How many compiled passes and buckets proved wrong or could not be built, and run in plain PyTorch."""
-        return self._tuned.passes.fallbacks if self._tuned else 0
+        return self._tuned.passes.fallbacks + len(self._eager_sizes) if self._tuned else 0
 
     def get_latent_num_frames(self, num_pixel_frames: int) -> int:
         return 1 + (check_frames(num_pixel_frames) - 1) // TEMPORAL_FACTOR
@@ -95,7 +95,8 @@ class WanTokenizer:
             for clips in sorted({min(batch_size, sizes.clips), batch_size % sizes.clips} - {0}):
                 buckets.append(Bucket(size, clips, longest, sizes.piece_bytes, sizes.shortest_piece))
         with self._frozen(), closing(Ranks(timeout_s)) as ranks:
-            self._tuned, self._eager_sizes = build_ahead(self.vae, buckets, self._store(output_dir), ranks)
+            self._tuned, wrong = build_ahead(self.vae, buckets, self._store(output_dir), ranks)
+        self._eager_sizes |= wrong
         return self
 
     def encode(self, pixels: Tensor, *, chunk_frames: int | None = None) -> Tensor:

@@ -161,7 +161,8 @@ class Trainer:
         if self.iteration == self._saved_step or self._last_good is None:
             return
         with self.clock.phase("saving", occasional=True):
-            with self.model.evaluating():
+            # Uncompiled, because a scheduler that has sent SIGTERM will not wait for a compile.
+            with self.model.evaluating(), torch.compiler.set_stance("force_eager"):
                 latents = self.model.tokenizer.encode(self._last_good["pixels"])
                 if not self.model.training_step(self._last_good, latents)["sample_losses"].isfinite().all():
                     raise self._diverged()

@@ -7,13 +7,15 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
+from halation.errors import first_line
 from halation.geometry import TEMPORAL_FACTOR, Size
-from halation.tokenizer.kernels import Kernels
+from halation.tokenizer.kernels import Kernels, widen
 from halation.tokenizer.stream import Plan, Stepped, stream
 from halation.tokenizer.tuned.kernels import TunedKernels
 from halation.tokenizer.tuned.packages import build_package, load_package
-from halation.tokenizer.tuned.passes import RECIPES, Passes, differs
+from halation.tokenizer.tuned.passes import RECIPES, Passes
 from halation.tokenizer.tuned.ranks import Ranks
 from halation.tokenizer.tuned.store import Store
 from halation.tokenizer.tuned.strategy import MIN_CHANNELS
@@ -21,6 +23,7 @@ from halation.tokenizer.vae import WanVAE
 
 # Relative distances from the eager encoder. In 16 bits that is itself some way from the exact result.
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+_SAMPLED_VALUES = 2**18  # of each tensor: keeping two whole states would break the memory budget
 
 log = logging.getLogger(__name__)
 
@@ -36,11 +39,10 @@ class Bucket(NamedTuple):
 def build_ahead(vae: WanVAE, buckets: Sequence[Bucket], store: Store, ranks: Ranks) -> tuple[TunedKernels, set[Size]]:
     """The kernels, and the sizes at which they proved wrong."""
     kernels = TunedKernels(_load_passes(vae, store, ranks), store, vae.shape)
-    records = {bucket: f"bucket_{bucket.size}_{_digest(vae, bucket)}.json" for bucket in buckets}
 
     def settle() -> tuple[dict[str, str], list[Bucket]]:
         """The strategies of every bucket, and the buckets that no earlier process has verified."""
-        stored = {bucket: store.get(name) for bucket, name in records.items()}
+        stored = {bucket: store.get(_record_name(vae, bucket)) for bucket in buckets}
         for record in filter(None, stored.values()):
             kernels.choices |= json.loads(record)
         new = [bucket for bucket in buckets if not stored[bucket]]
@@ -53,9 +55,9 @@ def build_ahead(vae: WanVAE, buckets: Sequence[Bucket], store: Store, ranks: Ran
     kernels.choices, unverified = ranks.from_first(settle)
     for bucket, right in (verdicts := ranks.share(unverified, lambda bucket: _verify(vae, bucket, kernels))).items():
         if not right:
-            kernels.passes.note_fallback(f"The tuned encoder disagrees with the eager one at {bucket.size}")
+            log.warning("The tuned encoder disagrees with the eager one at %s, so that size runs eagerly.", bucket.size)
         elif not kernels.passes.fallbacks:
-            store.put(records[bucket], json.dumps(kernels.choices).encode())
+            store.put(_record_name(vae, bucket), json.dumps(kernels.choices).encode())
     return kernels, {bucket.size for bucket, right in verdicts.items() if not right}
 
 
@@ -72,32 +74,28 @@ def _load_passes(vae: WanVAE, store: Store, ranks: Ranks) -> Passes:
         try:
             return store.put(f"{name}.pt2", build_package(name, weight.dtype, weight.device))
         except Exception as error:  # Export, Inductor and the C++ compiler have no common base class.
-            return _brief(error)
+            return first_line(error)
 
     # Ranks exchange packages only with ranks whose machine and software are the same as theirs.
     shared = ranks.share(names, lambda name: (store.folder.name, obtain(name)))
-    compiled, faults = {}, []
+    compiled, faults = {}, {}
     for name, (kind, theirs) in shared.items():
         package = theirs if kind == store.folder.name else obtain(name)
         if isinstance(package, str):
-            faults.append(f"The pass {name} did not compile ({package})")
+            faults[name] = f"was not built ({package})"
             continue
         try:
             compiled[name] = load_package(store.put(f"{name}.pt2", package), weight.device)
         except RuntimeError as error:
-            faults.append(f"The package {name} in {store.folder} did not load ({_brief(error)})")
-    passes = Passes(compiled)
-    for fault in faults:
-        passes.note_fallback(fault)
+            faults[name] = f"did not load ({first_line(error)})"
+    passes = Passes(compiled, on_drop=lambda name: store.discard(f"{name}.pt2"))  # The next start builds it again.
+    for name, fault in faults.items():
+        passes.drop(name, fault)
     return passes
 
 
-def _brief(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
-
-
-def _digest(vae: WanVAE, bucket: Bucket) -> str:
-    return hashlib.sha256(repr((vae.shape, bucket)).encode()).hexdigest()[:16]
+def _record_name(vae: WanVAE, bucket: Bucket) -> str:
+    return f"bucket_{bucket.size}_{hashlib.sha256(repr((vae.shape, bucket)).encode()).hexdigest()[:16]}.json"
 
 
 def _encode_noise(vae: WanVAE, bucket: Bucket, kernels: Kernels) -> Iterator[Stepped]:
@@ -115,8 +113,16 @@ def _verify(vae: WanVAE, bucket: Bucket, kernels: TunedKernels) -> bool:
     """State is compared too: a compiler can get a chunk's latents right and what it leaves for the next one wrong."""
     log.info("Checking the tuned encoder against the eager one at %s.", bucket.size)
     tolerance = _TOLERANCES[vae.quant_conv.weight.dtype]
-    for tuned, eager in zip(_encode_noise(vae, bucket, kernels), _encode_noise(vae, bucket, Kernels()), strict=True):
-        pairs = [(tuned.output, eager.output), *((tuned.state[layer], kept) for layer, kept in eager.state.items())]
-        if any(differs(actual, expected, tolerance) for actual, expected in pairs):
-            return False
-    return True
+    tuned, eager = (_samples(_encode_noise(vae, bucket, each)) for each in (kernels, Kernels()))
+    return tuned.keys() == eager.keys() and all(
+        (tuned[key] - expected).norm() <= tolerance * expected.norm() for key, expected in eager.items()
+    )
+
+
+def _samples(steps: Iterator[Stepped]) -> dict[tuple[int, object], Tensor]:
+    """Evenly spread values of each chunk's output and state. The stride is odd, so that it moves across channels."""
+    return {
+        (chunk, owner): widen(tensor.flatten()[:: tensor.numel() // _SAMPLED_VALUES | 1]).clone()
+        for chunk, stepped in enumerate(steps)
+        for owner, tensor in [("output", stepped.output), *stepped.state.items()]
+    }

@@ -57,7 +57,8 @@ class TunedKernels(Kernels):
             return options[0]
         pixels = 2 ** round(math.log2(x[:, 0, :, :, 0].numel()))
         deepest = "".join(f"{'thw'[axis - 1]}{tile}" for axis, tile in options[-1])
-        name = f"conv_{'x'.join(map(str, conv.weight.shape))}_{x.shape[1]}x{pixels}_{deepest}.json"
+        threads = f"_on{torch.get_num_threads()}" if x.is_cpu else ""
+        name = f"conv_{'x'.join(map(str, conv.weight.shape))}_{x.shape[1]}x{pixels}_{deepest}{threads}.json"
         if name not in self.choices:
             stored = self._store.get(name)
             if stored is None:

@@ -1,6 +1,5 @@
 """The passes as AOTInductor packages, exported with every size left free."""
 
-import io
 import tempfile
 import warnings
 from pathlib import Path
@@ -43,7 +42,11 @@ def build_package(name: str, dtype: torch.dtype, device: torch.device) -> bytes:
 
 
 def load_package(package: bytes, device: torch.device) -> Function:
-    loader = torch._inductor.aoti_load_package(
-        io.BytesIO(package), run_single_threaded=True, device_index=-1 if device.index is None else device.index
-    ).loader
+    """Without `aoti_load_package`, which runs the compiler to check the CPU; the store's key has settled that."""
+    with tempfile.NamedTemporaryFile(suffix=".pt2") as file:
+        file.write(package)
+        file.flush()
+        # Single-threaded means one caller at a time, which spares a lock; the kernels still use every core.
+        single_threaded, runners, index = True, 1, -1 if device.index is None else device.index
+        loader = torch._C._aoti.AOTIModelPackageLoader(file.name, "model", single_threaded, runners, index)
     return lambda *inputs: loader.run(list(inputs))

@@ -5,13 +5,14 @@ layer, bucket, batch size and chunk length, in the encoder and the decoder.
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from halation.errors import first_line
 from halation.tokenizer import kernels
 from halation.tokenizer.tuned import winograd
 
@@ -41,42 +42,54 @@ for _tile in winograd.TRANSFORMS:
     }
 
 
-def differs(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
-    """By relative L2 distance. Values that should be non-finite may be anything."""
-    if actual.shape != expected.shape or actual.dtype != expected.dtype:
-        return True
-    finite = expected.isfinite()
-    error, size = (torch.linalg.vector_norm(kernels.widen(x).where(finite, 0)) for x in (actual - expected, expected))
-    return not bool(error <= tolerance * size)
+def _agree(actual: list[Tensor], expected: list[Tensor]) -> bool:
+    """Element by element, so that a wrong border or tail shows. Values that should be non-finite may be anything."""
+    if [(x.shape, x.dtype) for x in actual] != [(x.shape, x.dtype) for x in expected]:
+        return False
+    # One scale for all outputs: on still video some of a transform's outputs are nothing but rounding noise.
+    scale = max(float(x.nan_to_num(0, 0, 0).abs_().max()) for x in expected)
+    last_bits = 2 * torch.finfo(expected[0].dtype).eps
+    blocks = (pair for a, e in zip(actual, expected, strict=True) for pair in zip(_blocks(a), _blocks(e), strict=True))
+    return all((a.isclose(e, rtol=last_bits, atol=1e-5 * scale) | ~e.isfinite()).all() for a, e in blocks)
+
+
+def _blocks(x: Tensor) -> Iterator[Tensor]:
+    return map(kernels.widen, x.flatten().split(2**22))  # bounds the comparison's temporaries
 
 
 class Passes:
     """Runs each pass compiled, once it has agreed with plain PyTorch on inputs of the same shapes."""
 
-    def __init__(self, compiled: dict[str, Function]) -> None:
+    def __init__(self, compiled: dict[str, Function], on_drop: Callable[[str], None] | None = None) -> None:
         self.fallbacks = 0
-        self._compiled = dict(compiled)
+        self._compiled, self._on_drop = dict(compiled), on_drop
         self._trusted: set[tuple[object, ...]] = set()
 
     def run(self, name: str, *inputs: Tensor) -> list[Tensor]:
         # A package would silently misread other strides, and torch.compile would guard on a view's base.
         inputs = tuple(tensor.contiguous().detach() for tensor in inputs)
-        plain = RECIPES[name].function
-        if name not in self._compiled:
-            return plain(*inputs)
-        outputs = self._compiled[name](*inputs)
         variant = (name, *(tensor.shape for tensor in inputs))
-        if variant not in self._trusted:
-            expected = plain(*inputs)
-            # Both round once from float32, so 16-bit results differ in a last bit here and there.
-            tolerance = max(torch.finfo(inputs[0].dtype).eps, 1e-5)
-            if len(outputs) != len(expected) or any(map(partial(differs, tolerance=tolerance), outputs, expected)):
-                del self._compiled[name]
-                self.note_fallback(f"The compiled pass {name} gives wrong results for {[*inputs[-1].shape]}")
-                return expected
-            self._trusted.add(variant)
+        if name in self._compiled and variant in self._trusted:
+            return self._compiled[name](*inputs)
+        expected = RECIPES[name].function(*inputs)
+        if name not in self._compiled:
+            return expected
+        try:
+            outputs = self._compiled[name](*inputs)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # Dynamo, Inductor and the C++ compiler have no common base class.
+            self.drop(name, f"failed ({first_line(error)})")
+            return expected
+        if not _agree(outputs, expected):
+            self.drop(name, f"gives wrong results for {[*inputs[-1].shape]}")
+            return expected
+        self._trusted.add(variant)
         return outputs
 
-    def note_fallback(self, reason: str) -> None:
+    def drop(self, name: str, reason: str) -> None:
+        self._compiled.pop(name, None)
         self.fallbacks += 1
-        log.warning("%s; it runs in plain PyTorch instead, which is slower.", reason)
+        log.warning("The compiled pass %s %s; it runs in plain PyTorch instead, which is slower.", name, reason)
+        if self._on_drop:
+            self._on_drop(name)

@@ -19,7 +19,10 @@ class Ranks:
     def __init__(self, timeout_s: float) -> None:
         self._group = None
         if dist.is_initialized() and dist.get_world_size() > 1:
-            self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_s))
+            try:
+                self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_s))
+            except RuntimeError as error:
+                self._go_alone(error)
 
     def share(self, items: Sequence[Item], work: Callable[[Item], Result]) -> dict[Item, Result]:
         """`work` for every item, dealt round the ranks. What does not arrive in time is done here."""
@@ -31,12 +34,15 @@ class Ranks:
                 dist.all_gather_object(gathered, done, group=self._group)
                 done = {item: result for results in gathered for item, result in results.items()}
             except RuntimeError as error:
-                log.warning("The other ranks did not finish compiling in time, so this one goes on alone: %s", error)
-                self.close()
+                self._go_alone(error)
         return {item: done[item] if item in done else work(item) for item in items}
 
     def from_first(self, work: Callable[[], Result]) -> Result:
         return self.share([None], lambda _: work())[None]
+
+    def _go_alone(self, error: RuntimeError) -> None:
+        log.warning("The other ranks did not answer in time, so this one goes on alone: %s", error)
+        self.close()
 
     def close(self) -> None:
         if self._group:

@@ -5,6 +5,7 @@ import logging
 import os
 import platform
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -48,19 +49,25 @@ class Store:
     def get(self, name: str) -> bytes | None:
         """An entry that fails its checksum is reported and removed, so that it is made again."""
         for path in self._paths(name):
-            content = path.read_bytes()
-            if path.name == _checksum(content) + Path(name).suffix:
-                return content
-            log.warning("%s is damaged, and will be made again.", path)
-            files.remove(path.parent)
+            with suppress(OSError):  # Another process may be removing it, or the folder may be read-only.
+                content = path.read_bytes()
+                if path.stem == _checksum(content):
+                    return content
+                log.warning("%s is damaged, and will be made again.", path)
+                path.unlink()
         return self._unsaved.get(name)
+
+    def discard(self, name: str) -> None:
+        for path in self._paths(name):
+            with suppress(OSError):
+                path.unlink()
 
     def put(self, name: str, content: bytes) -> bytes:
         """Give what the entry holds now, which may be another process's."""
         if (held := self.get(name)) is not None:
             return held
         try:
-            # A folder, because renaming one fails when the name is taken, on every file system.
+            # A folder, because renaming one onto a full one fails on every file system.
             with files.atomic(self.folder / Path(name).stem, shared=True) as scratch:
                 scratch.mkdir()
                 (scratch / (_checksum(content) + Path(name).suffix)).write_bytes(content)
@@ -73,7 +80,7 @@ class Store:
         return content
 
     def _paths(self, name: str) -> list[Path]:
-        return list((self.folder / Path(name).stem).glob(f"*{Path(name).suffix}"))[:1]
+        return list((self.folder / Path(name).stem).glob(f"*{Path(name).suffix}"))
 
 
 def _checksum(content: bytes) -> str:
