@@ -149,7 +149,7 @@ def _announce(model: DiffusionModel, batches: Batches) -> None:
         len(names),
         len(batches.order.held_out),
     )
-    shown = ", ".join(f"{index} {name}" for index, name in enumerate(names[:_CLASSES_SHOWN]))
+    shown = ", ".join(f"{index}={name}" for index, name in enumerate(names[:_CLASSES_SHOWN]))
     log.info("Class ids: %s%s", shown, ", ..." if len(names) > _CLASSES_SHOWN else "")
 
 
