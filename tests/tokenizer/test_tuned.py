@@ -70,7 +70,8 @@ def test_counts_only_the_multiplies_that_it_does(wide, uncompiled, deepest, tmp_
 
 def test_bfloat16_arithmetic_is_as_exact_as_diffusers(wide, uncompiled, deepest, tmp_path):
     vae, folder = wide
-    pixels = random_pixels(1, 17, 16, 32)
+    side = 4 * vae.config.scale_factor_spatial  # enough latents that the ratio is not left to chance
+    pixels = random_pixels(3, 17, side, side)
     exact = diffusers_encode(vae, pixels)
     # Built by hand, because on a CPU without bfloat16 instructions `load_tokenizer` would compute in float32.
     layers = load_tokenizer(folder).vae.bfloat16()
