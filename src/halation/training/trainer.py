@@ -42,7 +42,7 @@ class Trainer:
         self._checkpoints = Checkpoints(run.checkpoints)
         self._row: dict[str, float] = {}
         self._skipped_in_a_row = 0
-        self._last_good: Batch | None = None
+        self._last_good: tuple[Batch, Tensor] | None = None  # a micro-batch and its latents
         self._saved_step = state.iteration
         for callback in callbacks:
             callback.trainer = self
@@ -71,12 +71,12 @@ class Trainer:
             self._call("on_train_start")
             while self.iteration < settings.max_iter and not signals:
                 try:
-                    batch, output, loss = self._accumulate(batches)
+                    batch, latents, output, loss = self._accumulate(batches)
                 except Exception:
                     if not signals:
                         raise
                     break  # The signal has also reached a helper process, such as the compiler. The weights are whole.
-                self._finish_step(batch, output, loss)
+                self._finish_step(batch, latents, output, loss)
                 if self.iteration % settings.save_iter == 0:
                     self._save()
                 advance()
@@ -88,8 +88,8 @@ class Trainer:
             if signals:
                 log.warning("Stopped, with step %d saved. The same command resumes.", self._saved_step)
 
-    def _accumulate(self, batches: Iterator[Batch]) -> tuple[Batch, StepOutput, Tensor]:
-        """A step's gradients. Gives the last micro-batch and its output, and the loss of the whole step."""
+    def _accumulate(self, batches: Iterator[Batch]) -> tuple[Batch, Tensor, StepOutput, Tensor]:
+        """A step's gradients. Gives the last micro-batch with its latents and output, and the whole step's loss."""
         count = self.config.trainer.grad_accum_iter
         loss = torch.zeros((), device=self.model.device)
         for _ in range(count):
@@ -107,9 +107,9 @@ class Trainer:
             loss += micro_loss / count
             self._call("on_training_step_batch_end", batch, output, micro_loss)
         self._write_row()  # what hooks have logged under the old count
-        return batch, output, loss
+        return batch, latents, output, loss
 
-    def _finish_step(self, batch: Batch, output: StepOutput, loss: Tensor) -> None:
+    def _finish_step(self, batch: Batch, latents: Tensor, output: StepOutput, loss: Tensor) -> None:
         settings, state = self.config.trainer, self._state
         state.iteration += 1
         with self.clock.phase("optimizer"):
@@ -119,7 +119,7 @@ class Trainer:
         if grad_norm is None:
             self._note_skipped_step()
         else:
-            self._skipped_in_a_row, self._last_good = 0, batch
+            self._skipped_in_a_row, self._last_good = 0, (batch, latents)
             if self._is_due(settings.logging_iter):
                 rate = self.config.optimizer.rate(self.iteration)
                 self.log({"train/loss": loss, "train/grad_norm": grad_norm, "train/lr": rate})
@@ -161,10 +161,8 @@ class Trainer:
         if self.iteration == self._saved_step or self._last_good is None:
             return
         with self.clock.phase("saving", occasional=True):
-            # Uncompiled, because a scheduler that has sent SIGTERM will not wait for a compile.
-            with self.model.evaluating(), torch.compiler.set_stance("force_eager"):
-                latents = self.model.tokenizer.encode(self._last_good["pixels"])
-                if not self.model.training_step(self._last_good, latents)["sample_losses"].isfinite().all():
+            with self.model.evaluating():
+                if not self.model.training_step(*self._last_good)["sample_losses"].isfinite().all():
                     raise self._diverged()
             for logger in self._loggers:
                 logger.flush()
