@@ -54,7 +54,8 @@ class ResidualBlock(nn.Module):
 
     def forward(self, x: Tensor, run: Pass) -> Tensor:
         shortcut = self.conv_shortcut(x, run) if self.conv_shortcut else x
-        return self.conv2(self.conv1(x, run, self.norm1), run, self.norm2, shortcut)
+        # Calling the module would hold its argument to the end; `forward` frees it once it is normalised.
+        return self.conv2.forward(self.conv1(x, run, self.norm1), run, self.norm2, shortcut)
 
 
 class Attention(nn.Module):

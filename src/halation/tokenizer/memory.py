@@ -12,7 +12,7 @@ DEFAULT_BUDGET = 16 * 2**30
 _CHUNK_FRAMES = 4 * TEMPORAL_FACTOR
 # On a CPU, larger tensors leave the cache, and malloc maps fresh pages for each one. A GPU wants large ones, but
 # Triton's indices end at 2^31 elements.
-_CPU_PIECE_BYTES, _GPU_PIECE_BYTES = 24 * 2**20, 256 * 2**20
+_CPU_PIECE_BYTES, _GPU_PIECE_BYTES = 12 * 2**20, 256 * 2**20
 
 
 class _Needs(NamedTuple):

@@ -28,19 +28,19 @@ class EncoderStage(nn.Module):
         super().__init__()
         inputs, outputs = shape.encoder_widths[index : index + 2]
         self.in_time = index in ENCODER_TIME_STAGES
-        self.has_shortcut = shape.version == "2.2"
+        self.shortcut_width = outputs if shape.version == "2.2" else None
         self.resnets = _blocks(inputs, outputs, shape.blocks)
         self.downsampler = Downsample(outputs, self.in_time) if index < STAGES - 1 else None
 
     def forward(self, x: Tensor, run: Pass) -> Tensor:
-        y = x
+        # The shortcut is smaller than the input, which can then be freed after the first block.
+        width = self.shortcut_width
+        shortcut = pool_shortcut(x, width, self.downsampler is not None, self.in_time) if width else None
         for block in self.resnets:
-            y = block(y, run)
+            x = block(x, run)
         if self.downsampler:
-            y = self.downsampler(y, run)
-        if self.has_shortcut:
-            y = y + pool_shortcut(x, y.shape[-1], self.downsampler is not None, self.in_time)
-        return y
+            x = self.downsampler(x, run)
+        return x if shortcut is None else x + shortcut
 
 
 class DecoderStage(nn.Module):
@@ -76,7 +76,7 @@ class Encoder(nn.Module):
 
     def forward(self, x: Tensor, run: Pass) -> Tensor:
         first, *later = self.down_blocks
-        x = run.in_pieces(lambda piece: first(self.conv_in(piece, run), run), x, self._widths[1])
+        x = run.in_pieces(lambda piece: first.forward(self.conv_in(piece, run), run), x, self._widths[1])
         for stage, width in zip(later, self._widths[2:], strict=True):
             x = run.in_pieces(partial(stage, run=run), x, width)
         return self.conv_out(self.mid_block(x, run), run, self.norm_out)
