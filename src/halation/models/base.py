@@ -3,14 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor, nn
 
-from halation.data.batches import Batch
+from halation.data.batch import Batch, Clips, Cost, SampleShape, SoundFormat
 from halation.flops import Work
 from halation.models.ema import EMA
+from halation.parallel.sequence import SequenceGroup
 from halation.tokenizer import WanTokenizer
 
 
@@ -23,6 +24,9 @@ class StepOutput(TypedDict):
 class DiffusionModel(nn.Module, ABC):
     """A network with its loss and its sampler, on a frozen tokenizer."""
 
+    token_budget: int | None = None  # the most tokens in a micro-batch
+    sound_format: SoundFormat | None = None  # set by a model that wants the clips' sound
+
     def __init__(self, network: nn.Module, tokenizer: WanTokenizer, precision: torch.dtype) -> None:
         super().__init__()
         self.network = network  # float32, with its repeated layers in `network.blocks`
@@ -30,18 +34,26 @@ class DiffusionModel(nn.Module, ABC):
         self.precision = precision
         self.device = tokenizer.device
         self.ema: EMA | None = None
+        self.sequence = SequenceGroup()  # shares out the tokens of `training_step`; sampling never splits them
 
     @abstractmethod
-    def training_step(self, batch: Batch, latents: Tensor) -> StepOutput:
-        """The losses of a micro-batch. All that is random in them comes from the batch's seeds."""
+    def training_step(self, batch: Batch, latents: Clips) -> StepOutput:
+        """The losses of a micro-batch. All that is random in them comes from the batch's seeds.
 
-    def run_network(self, *inputs: Tensor) -> Tensor:
+        The ranks of a sequence group give the same losses, and each reports the work of the whole micro-batch.
+        """
+
+    @abstractmethod
+    def cost(self, sample: SampleShape) -> Cost:
+        """By which samples are shared out. Raises `HalationError`, naming the sample, if the model cannot take it."""
+
+    def run_network(self, *inputs: Any) -> Any:
         """In the run's precision. Outside training it is never compiled, so sampling cannot alter training's graphs."""
         with (
             torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == torch.bfloat16),
             nullcontext() if self.training else torch.compiler.set_stance("force_eager"),
         ):
-            return self.network(*inputs).float()
+            return self.network(*inputs)
 
     def ema_scope(self) -> AbstractContextManager[None]:
         """Compute with the averaged weights, where there are any."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from halation.data.batches import Batch
+from halation.data.batch import Batch, Cost, SampleShape
 from halation.errors import HalationError
 from halation.flops import DiTShape, compute_dit_work
 from halation.geometry import Size, check_size
@@ -51,6 +51,9 @@ class DiTModel(DiffusionModel):
             work=compute_dit_work(self.shape, len(clean), self.config.activation_checkpointing.mode == "full"),
         )
 
+    def cost(self, sample: SampleShape) -> Cost:
+        return Cost(self.shape.tokens, compute_dit_work(self.shape, 1).forward_flops)
+
     def check_class_ids(self, class_ids: Sequence[int]) -> None:
         for class_id in class_ids:
             if not 0 <= class_id < self.num_classes:
@@ -79,8 +82,9 @@ class DiTModel(DiffusionModel):
 
         def guided(x: Tensor, sigma: Tensor) -> Tensor:
             if cfg_scale == 1:
-                return self.run_network(x, sigma, labels)
-            conditional, unconditional = self.run_network(torch.cat([x, x]), sigma.repeat(2), with_null).chunk(2)
+                return self.run_network(x, sigma, labels).float()
+            both = self.run_network(torch.cat([x, x]), sigma.repeat(2), with_null)
+            conditional, unconditional = both.float().chunk(2)
             return unconditional + cfg_scale * (conditional - unconditional)
 
         shape = (self.shape.latent_channels, self.shape.latent_height, self.shape.latent_width)

@@ -1,0 +1,59 @@
+"""What a model is given of the data: a micro-batch, and before that each sample's shape and facts about them all."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypedDict
+
+from torch import Tensor
+
+from halation.geometry import Size
+
+# A [C,T,H,W] clip for each sample. Clips of one shape come stacked, as [B,C,T,H,W].
+Clips = Tensor | list[Tensor]
+
+
+class Batch(TypedDict):
+    pixels: Clips  # float32 in [-1, 1], of the samples that this rank has to encode: none when all are cached
+    labels: Tensor  # [B]; -1 for no class
+    seeds: list[int]  # the only source of each sample's random numbers
+    names: list[str]
+    captions: list[str]  # empty for a sample with none
+    fps: list[float]  # 0 for a picture
+    actions: list[Tensor | None]  # float32 [steps, D] as stored, at `DataFacts.action_fps`, from first frame to last
+    sounds: list[Tensor | None]  # float32 [channels, samples] in the model's `SoundFormat`, as long as frames / fps
+
+
+class SampleShape(NamedTuple):
+    """All that fixes a sample's cost, and is known before it is read."""
+
+    name: str
+    size: Size
+    frames: int
+    fps: float
+    caption: str
+    action_steps: int
+    has_sound: bool
+
+
+class Cost(NamedTuple):
+    tokens: int
+    flops: int
+
+
+class SoundFormat(NamedTuple):
+    rate: int  # Hz
+    channels: int
+
+
+@dataclass(frozen=True)
+class DataFacts:
+    """Kept in each checkpoint, so that sampling needs no dataset."""
+
+    size: Size  # the commonest, as are `frames` and `fps` among the videos if there are any
+    frames: int = 1
+    fps: float = 0.0
+    class_names: list[str] = field(default_factory=list)
+    has_sound: bool = False
+    action_fps: float = 0.0
+    action_names: list[str] = field(default_factory=list)
+    action_mean: list[float] = field(default_factory=list)  # over the training samples
+    action_std: list[float] = field(default_factory=list)  # never 0

@@ -1,0 +1,49 @@
+"""What every dataset layout gives: a list of records, before any media file has been opened."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from halation.media.source import Source
+
+
+class FrameSpan(NamedTuple):
+    """Every `step`th stored frame from `start`, up to but not including `stop`."""
+
+    start: int
+    stop: int
+    step: int = 1
+
+
+class Episode(NamedTuple):
+    """A robot's episode, or a stretch of one: frame k is shown at `start_s + k / fps` in its file."""
+
+    name: str  # for messages, such as "episode 3"
+    start_s: float
+    fps: float
+    actions: np.ndarray  # float32 [frames, D], as stored; row k is taken at frame k
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Record:
+    source: Source
+    captions: tuple[str, ...] = ()  # A draw takes one of them.
+    label: str | None = None  # the name of its class
+    part: FrameSpan | Episode | None = None  # of the file; all of it by default
+    picture: np.ndarray | None = None  # uint8 [H,W] grey, for a layout that holds pixels and not files
+
+
+class Note(NamedTuple):
+    path: str
+    reason: str
+
+
+@dataclass
+class Listing:
+    layout: str  # its name, for the summary
+    records: list[Record] = field(default_factory=list)
+    skipped: list[Note] = field(default_factory=list)  # files and rows that give no record
+    notices: list[Note] = field(default_factory=list)  # used, but worth a word, as for a Windows-1252 caption
+    class_names: list[str] | None = None  # in id order, where the layout fixes them; else the labels found, sorted
+    action_names: list[str] = field(default_factory=list)  # one for each of the D columns

@@ -1,0 +1,48 @@
+"""Ulysses sequence parallelism: ranks hold runs of a sequence's tokens, and trade them for heads around attention."""
+
+from dataclasses import dataclass
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed._functional_collectives import all_to_all_single_autograd
+
+
+@dataclass(frozen=True)
+class SequenceGroup:
+    """The ranks that share one micro-batch. Without a process group, every method leaves its input as it is."""
+
+    group: dist.ProcessGroup | None = None
+    rank: int = 0
+    size: int = 1
+
+    def lengths(self, total: int) -> list[int]:
+        """How many of `total` tokens each rank holds. The first ranks take one more, and the last may have none."""
+        return [total // self.size + (rank < total % self.size) for rank in range(self.size)]
+
+    def own(self, total: int) -> slice:
+        lengths = self.lengths(total)
+        return slice(sum(lengths[: self.rank]), sum(lengths[: self.rank + 1]))
+
+    def to_heads(self, x: Tensor, total: int) -> Tensor:
+        """[own tokens, heads, ...] to [all `total` tokens, own heads, ...]."""
+        if self.group is None:
+            return x
+        outgoing = x.unflatten(1, (self.size, x.shape[1] // self.size)).transpose(0, 1).flatten(0, 1).contiguous()
+        return all_to_all_single_autograd(outgoing, self.lengths(total), [len(x)] * self.size, self.group)
+
+    def to_tokens(self, x: Tensor) -> Tensor:
+        """[all tokens, own heads, ...] to [own tokens, heads, ...]."""
+        if self.group is None:
+            return x
+        lengths = self.lengths(len(x))
+        incoming = all_to_all_single_autograd(x.contiguous(), [lengths[self.rank]] * self.size, lengths, self.group)
+        return incoming.unflatten(0, (self.size, lengths[self.rank])).transpose(0, 1).flatten(1, 2)
+
+    def sum(self, x: Tensor) -> Tensor:
+        """Over the ranks. Each rank's gradient reaches its own term alone, so the ranks' weight gradients add up to
+        the true one, as long as no weight is used after this."""
+        if self.group is None:
+            return x
+        total = x.detach().clone()
+        dist.all_reduce(total, group=self.group)
+        return total + (x - x.detach())
