@@ -13,6 +13,7 @@ from typing import Any
 from halation.errors import HalationError
 
 RUN_RECORD = "run.json"  # marks a run folder
+CACHE_RECORD = "halation_cache.json"  # marks a latent cache
 _UNFINISHED = ".partial"
 
 

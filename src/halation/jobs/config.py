@@ -1,25 +1,22 @@
 """One YAML file, then dotted overrides, to a checked config."""
 
-import codecs
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from halation.errors import HalationError, first_line
+from halation.config_file import PARSE_ERRORS, brief, check_extent, read_config
+from halation.errors import HalationError
 from halation.sections import validate
 from halation.training.config import Config
 from halation.training.run_folder import RunFolder
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 
-_MAX_BYTES = 2**20
-_PATH_KEYS = ("job.path_local", "data.path", "tokenizer.path")
-_PARSE_ERRORS = (yaml.YAMLError, OmegaConfBaseException, RecursionError)
+_PATH_KEYS = ("job.path_local", "data.path", "data.cache", "tokenizer.path")
 
 
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
@@ -33,13 +30,14 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
             raise HalationError(f"no value for {', '.join(missing)}; set each in the file, or add {missing[0]}=VALUE")
         config = validate(Config, OmegaConf.to_container(tree, resolve=True))
     except OmegaConfBaseException as error:
-        raise HalationError(f"{error.full_key}: {_brief(error)}") from error
+        raise HalationError(f"{error.full_key}: {brief(error)}") from error
 
     if isinstance(source, str | os.PathLike) and not any(item.startswith("job.path_local=") for item in overrides):
         _refuse_moved_run(Path(source).expanduser(), Path(config.job.path_local).expanduser())
     values = config.model_dump()
     values["job"]["path_local"] = _absolute(config.job.path_local)
     values["data"]["path"] = _absolute(config.data.path)
+    values["data"]["cache"] = config.data.cache and _absolute(config.data.cache)
     if Path(local := _absolute(config.tokenizer.path)).exists():  # Otherwise it may be a Hugging Face id.
         values["tokenizer"]["path"] = local
     return validate(Config, values)
@@ -54,12 +52,13 @@ def _apply(tree: DictConfig, override: str) -> None:
     if not (key and equals):
         raise HalationError(f"the override {override!r} is not key=value, such as trainer.max_iter=1000")
     try:
-        if key in _PATH_KEYS and not value.startswith(("'", '"')):
+        if key in _PATH_KEYS and not value.startswith(("'", '"')) and (key, value) != ("data.cache", "null"):
             OmegaConf.update(tree, key, value)  # As YAML, the folder 1.10 would be 1.1.
         else:
+            check_extent(value, key)
             tree.merge_with_dotlist([override])
-    except (*_PARSE_ERRORS, ValueError) as error:
-        raise HalationError(f"cannot apply the override {override!r}: {_brief(error)}") from error
+    except (*PARSE_ERRORS, ValueError) as error:
+        raise HalationError(f"cannot apply the override {override!r}: {brief(error)}") from error
 
 
 def _refuse_moved_run(config_path: Path, run_path: Path) -> None:
@@ -75,45 +74,18 @@ def _absolute(path: str) -> str:
     return str(Path(path).expanduser().absolute())
 
 
-def _brief(error: Exception) -> str:
-    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-        return f"line {error.problem_mark.line + 1}: {error.problem}"
-    return "it nests too deeply" if isinstance(error, RecursionError) else first_line(error)
-
-
 def _read(source: ConfigSource) -> DictConfig:
     if isinstance(source, Config):
         source = source.model_dump(mode="json")
-    name = "the config" if isinstance(source, Mapping) else f"the config {source}"
+    if not isinstance(source, Mapping):
+        return read_config(Path(source))
     try:
-        tree = OmegaConf.create(
-            _plain(source) if isinstance(source, Mapping) else _read_text(Path(source).expanduser())
-        )
-    except _PARSE_ERRORS as error:
-        raise HalationError(f"cannot read {name}: {_brief(error)}") from error
-    except AssertionError:  # OmegaConf's answer to a file that holds one number
-        tree = OmegaConf.create([])
-    if not isinstance(tree, DictConfig):
-        raise HalationError(f"{name} must hold sections such as job, data and model")
-    return tree
+        return OmegaConf.create(_plain(source))
+    except PARSE_ERRORS as error:
+        raise HalationError(f"cannot read the config: {brief(error)}") from error
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Mapping) and not isinstance(value, DictConfig):
         return {key: _plain(item) for key, item in value.items()}
     return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            content = file.read(_MAX_BYTES + 1)
-        if len(content) > _MAX_BYTES:
-            raise HalationError(f"{path} is over {_MAX_BYTES // 2**20} MiB, which is too large for a config")
-        return content.decode(
-            "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        )
-    except OSError as error:
-        raise HalationError(f"cannot read the config {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise HalationError(f"the config {path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from error
