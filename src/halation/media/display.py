@@ -24,6 +24,7 @@ class Display:
         self.height = first.height
         check_area(self.width, self.height)
         self.transposed, self.x_step, self.y_step = _orientation(first)
+        self.size = (self.height, self.width) if self.transposed else (self.width, self.height)  # as shown
         self.untagged_matrix = Colorspace.ITU709 if first.height >= HD_LINES else Colorspace.ITU601
         self.reformatter = VideoReformatter()
 

@@ -9,8 +9,9 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from halation.errors import HalationError
+from halation.media.picture_ends import header_suffices
 from halation.media.pixels import TOO_LARGE, check_area, check_transfer, on_white
-from halation.media.timing import TimedFrame
+from halation.media.timing import Survey, TimedFrame, Times
 
 SIGNATURES = {
     b"\xff\xd8\xff": "JPEG",
@@ -50,9 +51,55 @@ def picture_format(head: bytes) -> str | None:
     return BRANDS.get(head[8:12])
 
 
+class Picture:
+    """A picture or an animation whose header has been read. Serves one call of its methods."""
+
+    def __init__(self, file: BinaryIO, image: Image.Image, name: str) -> None:
+        self._file, self._image, self._name = file, image, name
+
+    def frames(self, start_s: float = 0.0, times: Times | None = None) -> Iterator[TimedFrame]:
+        """All frames, whatever is wanted of them: each frame of an animation is drawn over the last."""
+        image = self._image
+        with _refusing_damage(self._name):
+            count = self._count()
+            if count == 1:
+                yield TimedFrame(0.0, 0.0, _upright_rgb(image).copy)
+                return
+            start_ms = 0
+            # An APNG may begin with a poster that is no part of the animation.
+            for index in range(1 if image.info.get("default_image") else 0, count):
+                image.seek(index)
+                check_area(*image.size)  # A GIF's frame can enlarge the canvas.
+                pixels = _upright_rgb(image)
+                delay_ms = image.info.get("duration", 0)
+                end_ms = start_ms + (delay_ms if delay_ms > 10 else 100)  # Browsers hold faster frames for 100 ms.
+                yield TimedFrame(start_ms / 1000, end_ms / 1000, pixels.copy)
+                start_ms = end_ms
+
+    def survey(self) -> Survey:
+        """Decodes only an animation, and a picture whose header does not settle its orientation or that it is whole."""
+        with _refusing_damage(self._name):
+            if self._count() == 1 and header_suffices(self._file, self._image, self._name):
+                # PNG's own method would decode the picture. Pillow has already turned a TIFF's size.
+                turn = 1 if self._name == "TIFF" else Image.Image.getexif(self._image).get(ExifTags.Base.Orientation)
+                width, height = self._image.size
+                return Survey(height, width, [0.0], 0.0) if turn in (5, 6, 7, 8) else Survey(width, height, [0.0], 0.0)
+        starts_s, shapes = [], set()
+        for frame in self.frames():
+            starts_s.append(frame.start_s)
+            shapes.add(frame.render().shape)
+        if len(shapes) > 1:
+            raise HalationError("its frames differ in size")
+        height, width, _ = shapes.pop()
+        return Survey(width, height, starts_s, frame.end_s)
+
+    def _count(self) -> int:
+        return getattr(self._image, "n_frames", 1) if self._name in ANIMATED_FORMATS else 1
+
+
 @contextmanager
-def open_picture(file: BinaryIO, head: bytes, name: str) -> Iterator[Iterator[TimedFrame]]:
-    """Check the header, and give frames that are decoded on demand."""
+def open_picture(file: BinaryIO, head: bytes, name: str) -> Iterator[Picture]:
+    """Check the header."""
     if name in TRANSFER_TAGS:
         marker, offset = TRANSFER_TAGS[name]
         check_transfer(int.from_bytes(head.partition(marker)[2][offset : offset + 1]))
@@ -63,7 +110,7 @@ def open_picture(file: BinaryIO, head: bytes, name: str) -> Iterator[Iterator[Ti
         # Pillow widens 16-bit PGM to its 32-bit mode.
         if image.mode == "F" or (image.mode == "I" and name != "PPM"):
             raise HalationError("signed, 32-bit and floating-point samples have no set white; save it in 8 or 16 bits")
-        yield _frames(image, name)
+        yield Picture(file, image, name)
 
 
 @contextmanager
@@ -78,24 +125,6 @@ def _refusing_damage(name: str) -> Iterator[None]:
         raise HalationError(f"the {name} header is damaged, cut off or of an unsupported kind") from error
     except DECODE_ERRORS as error:
         raise HalationError(f"the {name} data is damaged or cut off ({error})") from error
-
-
-def _frames(image: Image.Image, name: str) -> Iterator[TimedFrame]:
-    with _refusing_damage(name):
-        count = getattr(image, "n_frames", 1) if name in ANIMATED_FORMATS else 1
-        if count == 1:
-            yield TimedFrame(0.0, 0.0, _upright_rgb(image).copy)
-            return
-        start_s = 0.0
-        # An APNG may begin with a poster that is no part of the animation.
-        for index in range(1 if image.info.get("default_image") else 0, count):
-            image.seek(index)
-            check_area(*image.size)  # A GIF's frame can enlarge the canvas.
-            pixels = _upright_rgb(image)
-            delay_ms = image.info.get("duration", 0)
-            duration_s = delay_ms / 1000 if delay_ms > 10 else 0.1  # Browsers hold faster frames for 100 ms.
-            yield TimedFrame(start_s, duration_s, pixels.copy)
-            start_s += duration_s
 
 
 def _upright_rgb(image: Image.Image) -> np.ndarray:

@@ -1,111 +1,186 @@
-"""Decode video files with PyAV."""
+"""Decode a video from any time on, with the same frames and times as from its start."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
 from functools import partial
-from typing import BinaryIO, cast
+from itertools import chain, islice, pairwise
+from typing import cast
 
 import av
-from av.container import InputContainer
-from av.stream import Disposition
 from av.video.stream import VideoStream
 
 from halation.errors import HalationError
+from halation.media.demuxer import DECODER_OPTIONS, Demuxer
 from halation.media.display import Display
-from halation.media.pixels import MAX_PIXELS, check_area, check_transfer
-from halation.media.timing import TimedFrame
-from halation.media.truncation import CUT_OFF
+from halation.media.packets import MAX_REORDER, Entry, Sieve, is_countable, shown_by_dts, shown_by_pts
+from halation.media.pixels import check_area, check_transfer
+from halation.media.timing import Clock, Survey, TimedFrame, Times, has_begun, seek_targets
 
-# Self-contained formats only: playlists, manifests and name patterns would make FFmpeg open other files or hosts.
-DEMUXERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,mxf,nut,ivf,dv,yuv4mpegpipe"
-# Stops a decoder before it allocates. Twice the limit, because decoders count their padding too.
-DECODER_OPTIONS = {"max_pixels": str(2 * MAX_PIXELS)}
 # WebM keeps transparency in a side channel that only libvpx reads.
 ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
-# Muxers differ on whether a duration covers the last frame and the codecs' delays.
-DURATION_SLACK_S = 0.5
 
 
-@contextmanager
-def open_video(file: BinaryIO) -> Iterator[Iterator[TimedFrame]]:
-    """Check the header, and give frames that are decoded on demand."""
-    # FFmpeg never sees the name, from which it would read a protocol, a pattern or a hint at the format.
-    with open(file.fileno(), "rb", buffering=0, closefd=False) as nameless:
-        nameless.seek(0)
-        with _open_container(nameless) as container:
-            try:
-                yield _frames(container, _video_stream(container))
-            except av.FFmpegError as error:
-                raise HalationError(f"the video is damaged, cut off or cannot be decoded ({error.strerror})") from error
+class Video:
+    """Starts by decoding the first frame, which fixes time 0 and the size. Serves one call of its methods."""
 
-
-def _open_container(file: BinaryIO) -> InputContainer:
-    try:
-        return av.open(
-            file,
-            "r",
-            container_options={"format_whitelist": DEMUXERS, "protocol_whitelist": "none"},
-            options=DECODER_OPTIONS,
-            metadata_errors="replace",
-        )
-    except (av.FFmpegError, OSError) as error:
-        raise HalationError("it is no picture or video of a supported format, or its header is damaged") from error
-
-
-def _video_stream(container: InputContainer) -> VideoStream:
-    streams = [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
-    if not streams:
-        raise HalationError("it has no video stream")
-    stream = next((stream for stream in streams if stream.disposition & Disposition.default), streams[0])
-    if stream.codec_context is None:
-        raise HalationError("FFmpeg has no decoder for its video codec; re-encode it as H.264")
-    check_area(stream.width, stream.height)
-    check_transfer(stream.color_trc)
-    return stream
-
-
-def _frames(container: InputContainer, stream: VideoStream) -> Iterator[TimedFrame]:
-    tick_s = float(stream.time_base or 0)
-    usual_duration_s = float(1 / stream.guessed_rate) if stream.guessed_rate else 0.0
-    display = None
-    offset_s, start_s, end_s = 0.0, -math.inf, 0.0
-    for frame in _decode(container, stream):
-        check_area(frame.width, frame.height)
-        if frame.is_corrupt:
-            raise HalationError(f"the video is damaged or cut off near {end_s:.2f} s")
-        display = display or Display(frame, stream.sample_aspect_ratio)
+    def __init__(self, demuxer: Demuxer) -> None:
+        stream = demuxer.video
+        self.demuxer = demuxer
+        self._decoder = _decoder(stream)
+        self._codec = self._decoder.codec.canonical_name
+        self._sieve: Sieve | None = None
+        self._entries: list[Entry] = []
+        self._ends_in_zeros = False
+        self._first_pass = self._noting(demuxer.packets(stream))
+        decoded = self._decode(self._first_pass)
+        opening = list(islice(decoded, 1))
+        if not opening:
+            raise HalationError("it has no frames")
+        first, first_entry = opening[0], self._entries[0]
         # AVI stores no presentation times, and FFmpeg's guesses come out of order around B-frames.
-        stamp = frame.dts if container.format.name == "avi" else frame.pts
-        if stamp is not None and stamp * tick_s + offset_s < start_s:  # Joined recordings restart the clock.
-            offset_s = end_s - stamp * tick_s
-        start_s = end_s if stamp is None else stamp * tick_s + offset_s
-        duration_s = frame.duration * tick_s or usual_duration_s
-        end_s = start_s + duration_s
-        yield TimedFrame(start_s, duration_s, partial(display.render, frame))
+        self._by_dts = demuxer.format == "avi"
+        if not self._by_dts and self._decoder.reorder_depth and first_entry.pts == first_entry.dts:
+            # Nor does a file copied from one, which shows in timestamps that run backwards.
+            opening += islice(decoded, MAX_REORDER)
+            self._by_dts = any((later.pts or 0) < (frame.pts or 0) for frame, later in pairwise(opening))
+        self._from_start: Iterator[av.VideoFrame] = chain(iter(opening), decoded)
+        self._countable = is_countable(self._decoder, first)
+        self._tick_s = float(stream.time_base or 0)
+        self._origin = self._stamp(first) or 0
+        usual_duration_s = float(1 / stream.guessed_rate) if stream.guessed_rate else 0.0
+        self._clock = partial(Clock, self._tick_s, usual_duration_s, self._origin)
+        # Where time 0 lies among the timestamps of the other streams.
+        self.origin_s = ((first_entry.dts or 0) if self._by_dts else self._origin) * self._tick_s
+        _check_frame(first, 0.0)
+        check_transfer(first.color_trc)
+        self._display = Display(first, stream.sample_aspect_ratio)
+
+    def frames(self, start_s: float = 0.0, times: Times | None = None) -> Iterator[TimedFrame]:
+        """The frames from one at or before `start_s`. Those on screen at none of the `times` may be left out."""
+        if start_s > 0:
+            for packets, clock in self._entrances(start_s):
+                if frames := self._enter(packets, clock, start_s, times):
+                    return frames
+            self._restart()
+        clock = self._clock()
+        self._sift(clock, times)
+        return self._timed(self._from_start, clock)
+
+    def survey(self) -> Survey:
+        starts_s, clock = self._timeline()
+        # These formats state no length, and an unfinished download may have its full size: only decoding shows a cut.
+        if self._ends_in_zeros or not self.demuxer.indexed:
+            deque(self.frames(starts_s[-1]), maxlen=0)
+        audio = self.demuxer.audio
+        return Survey(*self._display.size, starts_s, clock.end_s, audio is not None and audio.codec_context is not None)
+
+    def offsets_s(self) -> list[float]:
+        """What is added to the timestamps of each of the recordings that were joined."""
+        with closing(Demuxer(self.demuxer.file)) as demuxer:  # Another, so that this one keeps its place.
+            return Video(demuxer)._timeline()[1].offsets_s
+
+    def seek(self, time_s: float) -> None:
+        self.demuxer.seek(self._origin + math.floor(time_s / self._tick_s + 0.5))
+
+    def _timeline(self) -> tuple[list[float], Clock]:
+        """Every frame's start, and the clock as the last one leaves it."""
+        deque(self._first_pass, maxlen=0)
+        clock = self._clock()
+        if shown := self._shown():
+            return [clock.advance(entry.pts, entry.duration) for entry in shown], clock
+        self._restart()
+        return [frame.start_s for frame in self._timed(self._from_start, clock)], clock
+
+    def _restart(self) -> None:
+        self.demuxer.rewind()
+        self._decoder.flush_buffers()
+        self._from_start = self._decode(self.demuxer.packets(self.demuxer.video))
+
+    def _shown(self) -> list[Entry] | None:
+        if not self._countable:
+            return None
+        if self._by_dts:
+            return shown_by_dts(self._entries, self._origin, self._decoder.reorder_depth)
+        return shown_by_pts(self._entries, self._origin, self._codec)
+
+    def _entrances(self, start_s: float) -> Iterator[tuple[Iterator[av.Packet], Clock]]:
+        """Places at which decoding may begin for `start_s`, the most promising first."""
+        if self.demuxer.indexed:
+            for target_s in seek_targets(start_s):
+                with suppress(av.FFmpegError):
+                    self.seek(target_s)
+                    yield self.demuxer.packets(self.demuxer.video), self._clock()
+            return
+        # Only the packets before a keyframe tell its time; reading them costs a small part of decoding them.
+        passed_s, last_dts = 0.0, None
+        for packet in self._first_pass:
+            if packet.dts is not None and last_dts is not None:
+                passed_s += max(0, packet.dts - last_dts) * self._tick_s
+            last_dts = packet.dts
+            if passed_s > start_s + 1:
+                break
+        clock, keyframes = self._clock(), []
+        for entry in self._shown() or ():
+            if has_begun(clock.advance(entry.pts, entry.duration), start_s) and entry.is_key:
+                keyframes.append((entry.number, clock.offsets_s[-1]))
+        for number, offset_s in keyframes[-1:]:
+            self.demuxer.rewind()
+            yield islice(self.demuxer.packets(self.demuxer.video), number, None), self._clock(offset_s)
+
+    def _enter(
+        self, packets: Iterator[av.Packet], clock: Clock, start_s: float, times: Times | None
+    ) -> Iterator[TimedFrame] | None:
+        """The frames from the first keyframe among the packets; None if that comes after `start_s`."""
+        self._decoder.flush_buffers()
+        self._sift(clock, times)
+        # A seek may land on a packet that needs earlier ones. Real damage is met again from an earlier place.
+        with suppress(av.FFmpegError):
+            landing = list(islice(packets, 1))
+            at_top = any(packet.pos == self._entries[0].position is not None for packet in landing)
+            decoded = self._decode(chain(landing, packets))
+            for frame in decoded:
+                stamp = self._stamp(frame)
+                if stamp is None or not has_begun(clock.time(stamp), start_s):
+                    break
+                if frame.key_frame or at_top:  # Frames shown before a keyframe may refer to the group before.
+                    return self._timed(chain([frame], decoded), clock)
+        return None
+
+    def _sift(self, clock: Clock, times: Times | None) -> None:
+        # In HEVC, frames of a higher temporal layer may refer to those that FFmpeg would skip.
+        if times is not None and self._codec == "h264" and self._countable and not self._by_dts:
+            self._sieve = Sieve(clock, times)
+
+    def _noting(self, packets: Iterable[av.Packet]) -> Iterator[av.Packet]:
+        packet = None
+        for number, packet in enumerate(packets):
+            self._entries.append(Entry.of(number, packet, self._codec))
+            yield packet
+        self._ends_in_zeros = packet is not None and not any(memoryview(packet)[-8:])
+
+    def _decode(self, packets: Iterable[av.Packet]) -> Iterator[av.VideoFrame]:
+        for packet in packets:
+            unwanted = self._sieve is not None and self._sieve.is_unwanted(packet)
+            self._decoder.skip_frame = "NONREF" if unwanted else "DEFAULT"
+            yield from self._decoder.decode(packet)
+        yield from self._decoder.decode(None)
+
+    def _stamp(self, frame: av.VideoFrame) -> int | None:
+        return frame.dts if self._by_dts else frame.pts
+
+    def _timed(self, frames: Iterable[av.VideoFrame], clock: Clock) -> Iterator[TimedFrame]:
+        for frame in frames:
+            start_s = clock.advance(self._stamp(frame), frame.duration)
+            _check_frame(frame, start_s)
+            yield TimedFrame(start_s, clock.end_s, partial(self._display.render, frame))
 
 
-def _decode(container: InputContainer, stream: VideoStream) -> Iterator[av.VideoFrame]:
-    decoder = _decoder(stream)
-    reached_s, ends_in_a_fragment = 0.0, False
-    # Every stream is read, since the stated duration may be that of a longer sound track.
-    for packet in container.demux():
-        stamp = packet.dts if packet.pts is None else packet.pts
-        if stamp is not None and packet.time_base:
-            reached_s = max(reached_s, float((stamp + (packet.duration or 0)) * packet.time_base))
-        if packet.stream is stream and packet.size:
-            # Only the last packet's flag counts: intact packets carry it too where recordings were joined.
-            ends_in_a_fragment = packet.is_corrupt
-            yield from decoder.decode(packet)
-    if ends_in_a_fragment:
-        raise HalationError(CUT_OFF)
-    yield from decoder.decode(None)
-    if stream.duration and stream.time_base:
-        stated_s = float(stream.duration * stream.time_base)
-    else:
-        stated_s = (container.duration or 0) / av.time_base
-    if reached_s < stated_s - DURATION_SLACK_S:
-        raise HalationError(f"only {reached_s:.2f} of {stated_s:.2f} s are there: {CUT_OFF}")
+def _check_frame(frame: av.VideoFrame, start_s: float) -> None:
+    check_area(frame.width, frame.height)
+    if frame.is_corrupt:
+        raise HalationError(f"the video is damaged or cut off near {start_s:.2f} s")
 
 
 def _decoder(stream: VideoStream) -> av.VideoCodecContext:

@@ -1,0 +1,109 @@
+"""Read a stretch of a video's sound, in step with its frames."""
+
+import math
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+import av
+import numpy as np
+
+from halation.errors import HalationError
+from halation.media.access import Location
+from halation.media.opening import open_media
+from halation.media.timing import seek_targets
+from halation.media.video import Video
+
+MAX_CHANNELS = 8
+# Decoders and the resampler need some sound on either side of what they give.
+MARGIN_S = 0.25
+# Timestamps are rounded, so sound runs on unbroken unless they leave it by more than this.
+GAP_S = 0.01
+
+
+def read_sound(source: Location, start_s: float, seconds: float, rate: int, channels: int) -> np.ndarray:
+    """The default sound track from `start_s` after the first video frame, as float32 [channels, round(seconds * rate)].
+
+    It is zero wherever the file has no sound.
+    """
+    if not (math.isfinite(start_s) and 0 <= seconds < math.inf and rate > 0 and 1 <= channels <= MAX_CHANNELS):
+        raise HalationError(
+            f"cannot read {source}: sound needs a finite start and length, a positive rate and 1 to {MAX_CHANNELS} "
+            f"channels, got {start_s} s, {seconds} s, {rate} Hz and {channels}"
+        )
+    sound = np.zeros((channels, round(seconds * rate)), np.float32)
+    with open_media(source) as media:
+        audio = media.demuxer.audio if isinstance(media, Video) else None
+        if not isinstance(media, Video) or audio is None:
+            return sound
+        if audio.codec_context is None:
+            raise HalationError("FFmpeg has no decoder for its sound; re-encode it as AAC")
+        for run_s, run in _runs(_decode(media, start_s - MARGIN_S, start_s + seconds + MARGIN_S)):
+            samples = _resample(run, rate, channels)
+            place = round((run_s - start_s) * rate)
+            first, stop = max(place, 0), min(place + samples.shape[1], sound.shape[1])
+            if first < stop:
+                sound[:, first:stop] = samples[:, first - place : stop - place]
+    return sound
+
+
+def _decode(video: Video, start_s: float, stop_s: float) -> Iterator[tuple[float | None, av.AudioFrame]]:
+    """The frames that lie between the two times, each with its start."""
+    shift_s, later_offsets_s = -video.origin_s, _later_offsets_s(video)
+    decoder, last_stamp = None, None
+    for packet in _packets(video, start_s):
+        tick_s = float(packet.time_base)
+        if packet.pts is not None:
+            if last_stamp is not None and packet.pts < last_stamp:  # The next of several joined recordings begins.
+                shift_s = next(later_offsets_s, shift_s + video.origin_s) - video.origin_s
+            last_stamp = packet.pts
+            packet_s = packet.pts * tick_s + shift_s
+            if packet_s >= stop_s:
+                break
+            if decoder is None and packet.duration and packet_s + packet.duration * tick_s < start_s:
+                continue
+        decoder = packet.stream.codec_context
+        for frame in decoder.decode(packet):
+            yield None if frame.pts is None else frame.pts * tick_s + shift_s, frame
+    if decoder is not None:
+        yield from ((None, frame) for frame in decoder.decode(None))
+
+
+def _later_offsets_s(video: Video) -> Iterator[float]:
+    """A generator, since finding them takes a pass over the file, which only a join calls for."""
+    yield from video.offsets_s()[1:]
+
+
+def _packets(video: Video, start_s: float) -> Iterator[av.Packet]:
+    """The sound's packets, from one at or before `start_s` if there is any."""
+    demuxer = video.demuxer
+    for target_s in seek_targets(start_s) if demuxer.indexed else ():
+        video.seek(target_s)
+        packets = demuxer.packets(demuxer.audio or demuxer.video)
+        first = next(packets, None)
+        if first is not None and first.pts is not None and first.pts * first.time_base - video.origin_s <= start_s:
+            return chain([first], packets)
+    demuxer.rewind()
+    return demuxer.packets(demuxer.audio or demuxer.video)
+
+
+def _runs(frames: Iterable[tuple[float | None, av.AudioFrame]]) -> list[tuple[float, list[av.AudioFrame]]]:
+    """Group frames into unbroken stretches of one format, each with its start."""
+    runs: list[tuple[float, list[av.AudioFrame]]] = []
+    end_s, last_form = 0.0, None
+    for start_s, frame in frames:
+        form = frame.format.name, frame.layout.name, frame.sample_rate
+        if form != last_form or (start_s is not None and abs(start_s - end_s) > GAP_S):
+            end_s, last_form = end_s if start_s is None else start_s, form
+            runs.append((end_s, []))
+        runs[-1][1].append(frame)
+        end_s += frame.samples / frame.sample_rate
+    return runs
+
+
+def _resample(frames: list[av.AudioFrame], rate: int, channels: int) -> np.ndarray:
+    """float32 [channels, samples]. Mono stays [1, samples], to fill every channel: FFmpeg would lower it by 3 dB."""
+    layout = "mono" if frames[0].layout.nb_channels == 1 else f"{channels}c"
+    # Without the limit, a mix of several channels can exceed full scale.
+    resampler = av.AudioResampler("fltp", layout, rate, options={"rematrix_maxval": "1"}, threads=1)
+    pieces = [piece.to_ndarray() for frame in (*frames, None) for piece in resampler.resample(frame) if piece]
+    return np.concatenate(pieces, axis=1) if pieces else np.zeros((1, 0), np.float32)
