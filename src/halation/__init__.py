@@ -8,12 +8,17 @@ from halation.errors import HalationError
 if TYPE_CHECKING:
     from halation.jobs.train import train
     from halation.media import read_clip
-    from halation.tokenizer import load_tokenizer
+    from halation.tokenizer import encode_parallel, load_tokenizer
 
-__all__ = ["HalationError", "load_tokenizer", "read_clip", "train"]
+__all__ = ["HalationError", "encode_parallel", "load_tokenizer", "read_clip", "train"]
 
 # Imported on first use, so that `halation --help` does not wait for torch.
-_HOMES = {"load_tokenizer": "halation.tokenizer", "read_clip": "halation.media", "train": "halation.jobs.train"}
+_HOMES = {
+    "encode_parallel": "halation.tokenizer",
+    "load_tokenizer": "halation.tokenizer",
+    "read_clip": "halation.media",
+    "train": "halation.jobs.train",
+}
 
 
 def __getattr__(name: str) -> Any:

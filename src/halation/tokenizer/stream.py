@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,14 @@ from torch import Tensor, nn
 from halation.tokenizer.kernels import Kernels
 
 State = dict[nn.Module, Tensor]  # the last frames that each causal conv saw
+
+
+class Relay(Protocol):
+    """Carries state to and from chunks that run on other ranks."""
+
+    def receive(self, layer: nn.Module) -> Tensor: ...
+
+    def send(self, layer: nn.Module, frames: Tensor) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -22,6 +30,7 @@ class Plan:
     shortest_piece: int = 4  # but which have at least this many frames.
     keeps_state: bool = True
     owns_state: bool = False  # lets the step empty the state that it is given, to free each tensor as it is replaced
+    relay: Relay | None = None  # gives the state that the step was not given, and takes all that it leaves
 
 
 class Stepped(NamedTuple):
@@ -46,6 +55,8 @@ class Pass:
             state.clear()
 
     def recall(self, layer: nn.Module) -> Tensor | None:
+        if self._plan.relay and layer not in self.state:
+            return self._plan.relay.receive(layer)
         return None if self.first else self.state.pop(layer)
 
     def remember(self, layer: nn.Module, frames: Tensor, count: int) -> None:
@@ -53,7 +64,11 @@ class Pass:
         if self._plan.keeps_state:
             kept = frames[:, -count:]
             # A copy, so that the state does not keep the whole chunk alive.
-            self.state[layer] = kept.clone() if kept.shape[1] == count else F.pad(kept, (0,) * 6 + (count - 1, 0))
+            kept = kept.clone() if kept.shape[1] == count else F.pad(kept, (0,) * 6 + (count - 1, 0))
+            if self._plan.relay:
+                self._plan.relay.send(layer, kept)
+            else:
+                self.state[layer] = kept
 
     def in_pieces(self, layers: Callable[[Tensor], Tensor], x: Tensor, channels: int) -> Tensor:
         """Wide early stages go a few frames at a time, and stay in the cache; deep ones get the whole chunk, over which
@@ -75,3 +90,13 @@ def stream(step: Step, clip: Tensor, lengths: Iterable[int], plan: Plan) -> Iter
         stepped = step(chunk, state, plan)
         state = stepped.state
         yield stepped
+
+
+def collect(steps: Iterable[Stepped], whole: Tensor, start: int = 0) -> int:
+    """Write the chunks one after another into the frames of `whole` from `start` on, and sum the FLOPs."""
+    flops = 0
+    for stepped in steps:
+        stop = start + stepped.output.shape[2]
+        whole[:, :, start:stop] = stepped.output
+        start, flops = stop, flops + stepped.flops
+    return flops

@@ -13,7 +13,7 @@ from halation.errors import HalationError
 from halation.geometry import TEMPORAL_FACTOR, Size, check_frames, check_size, parse_resolutions
 from halation.tokenizer.kernels import Kernels, widen
 from halation.tokenizer.memory import DEFAULT_BUDGET, Sizes, choose_sizes
-from halation.tokenizer.stream import Plan, State, Step, Stepped, chunk_lengths, stream
+from halation.tokenizer.stream import Plan, State, Step, Stepped, chunk_lengths, collect, stream
 from halation.tokenizer.tuned.ahead import Bucket, build_ahead
 from halation.tokenizer.tuned.allocator import reusing_memory
 from halation.tokenizer.tuned.jit import compile_passes
@@ -90,7 +90,8 @@ class WanTokenizer:
         buckets = []
         for size in parse_resolutions(warmup_resolutions):
             check_size(size, self.spatial_compression_factor, "a warm-up resolution", "the tokenizer's compression")
-            sizes = self._sizes(size, frames, decoding=False)
+            sizes = self.choose_sizes(size, frames, decoding=False)
+            self._warn_if_over_budget(size, sizes)
             longest = sizes.chunk_frames if max_frames is None else min(sizes.chunk_frames, max_frames - 1)
             for clips in sorted({min(batch_size, sizes.clips), batch_size % sizes.clips} - {0}):
                 buckets.append(Bucket(size, clips, longest, sizes.piece_bytes, sizes.shortest_piece))
@@ -108,18 +109,13 @@ class WanTokenizer:
 
     def encode_and_count(self, pixels: Tensor, *, chunk_frames: int | None = None) -> tuple[Tensor, int]:
         """`encode`, and the FLOPs of the convs and attention that it really ran."""
-        _check_clip(pixels, "pixels", 3)
-        batch, _, frames, height, width = pixels.shape
-        factor = self.spatial_compression_factor
-        check_size(Size(width, height), factor, "the frame size", "the tokenizer's compression")
-        latents = self._empty(
-            batch, self.latent_ch, self.get_latent_num_frames(frames), height // factor, width // factor
-        )
+        check_clip(pixels, "pixels", 3)
+        latents = self.empty_latents(len(pixels), self.size_of(pixels), pixels.shape[2])
         return latents, self._run(pixels, latents, chunk_frames, decoding=False)
 
     def decode(self, latents: Tensor, *, chunk_frames: int | None = None) -> Tensor:
         """Normalised latents [B,C,n+1,h,w] to [B,3,4n+1,h*s,w*s], clamped to [-1, 1]."""
-        _check_clip(latents, "latents", self.latent_ch)
+        check_clip(latents, "latents", self.latent_ch)
         batch, _, frames, height, width = latents.shape
         factor = self.spatial_compression_factor
         pixels = self._empty(batch, 3, self.get_pixel_num_frames(frames), height * factor, width * factor)
@@ -132,18 +128,39 @@ class WanTokenizer:
             raise HalationError(f"chunk_frames must be a positive multiple of {TEMPORAL_FACTOR}, not {chunk_frames}")
         _, _, frames, height, width = (target if decoding else source).shape
         size = Size(width, height)
-        sizes = self._sizes(size, frames, decoding=decoding)
-        kernels = self._tuned if self._tuned and size not in self._eager_sizes else Kernels()
-        plan = Plan(kernels, sizes.piece_bytes, sizes.shortest_piece, owns_state=True)
-        step: Step = self._decode_step if decoding else self._encode_step
+        sizes = self.choose_sizes(size, frames, decoding=decoding)
+        step: Step = self._decode_step if decoding else self.encode_step
         longest = (chunk_frames or sizes.chunk_frames) // (TEMPORAL_FACTOR if decoding else 1)
         flops = 0
-        with self._frozen(), reusing_memory() if self._tuned and self.device.type == "cpu" else nullcontext():
+        with self.running(size, sizes) as plan:
             for clips, results in zip(source.split(sizes.clips), target.split(sizes.clips), strict=True):
-                flops += _collect(stream(step, clips, chunk_lengths(source.shape[2], longest), plan), results)
+                flops += collect(stream(step, clips, chunk_lengths(source.shape[2], longest), plan), results)
         return flops
 
-    def _encode_step(self, pixels: Tensor, state: State | None, plan: Plan) -> Stepped:
+    # What follows, down to `encode_step`, is what a parallel encode is built from. It is not public.
+
+    def size_of(self, pixels: Tensor) -> Size:
+        size = Size(pixels.shape[-1], pixels.shape[-2])
+        check_size(size, self.spatial_compression_factor, "the frame size", "the tokenizer's compression")
+        return size
+
+    def empty_latents(self, batch: int, size: Size, frames: int) -> Tensor:
+        width, height = (side // self.spatial_compression_factor for side in size)
+        return self._empty(batch, self.latent_ch, self.get_latent_num_frames(frames), height, width)
+
+    def choose_sizes(self, size: Size, frames: int, *, decoding: bool) -> Sizes:
+        weight = self.vae.quant_conv.weight
+        return choose_sizes(self.vae.shape, size, frames, weight, self.memory_budget, decoding=decoding)
+
+    @contextmanager
+    def running(self, size: Size, sizes: Sizes) -> Iterator[Plan]:
+        """The plan for steps at this size, and the settings that they run under."""
+        self._warn_if_over_budget(size, sizes)
+        kernels = self._tuned if self._tuned and size not in self._eager_sizes else Kernels()
+        with self._frozen(), reusing_memory() if self._tuned and self.device.type == "cpu" else nullcontext():
+            yield Plan(kernels, sizes.piece_bytes, sizes.shortest_piece, owns_state=True)
+
+    def encode_step(self, pixels: Tensor, state: State | None, plan: Plan) -> Stepped:
         stepped = self.vae.encode_step(pixels.to(self.device, self.compute_dtype), state, plan)
         return stepped._replace(output=(stepped.output[:, : self.latent_ch] - self._mean) / self._std)
 
@@ -154,16 +171,13 @@ class WanTokenizer:
     def _empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
-    def _sizes(self, size: Size, frames: int, *, decoding: bool) -> Sizes:
-        weight = self.vae.quant_conv.weight
-        sizes = choose_sizes(self.vae.shape, size, frames, weight, self.memory_budget, decoding=decoding)
+    def _warn_if_over_budget(self, size: Size, sizes: Sizes) -> None:
         if sizes.peak_bytes > self.memory_budget and sizes not in self._over_budget:
             self._over_budget.add(sizes)
             need, budget = sizes.peak_bytes / 2**30, self.memory_budget / 2**30
             log.warning(
                 "At %s the tokenizer needs up to %.3g GiB, which is over its budget of %.3g.", size, need, budget
             )
-        return sizes
 
     def _store(self, output_dir: str | Path | None) -> Store:
         root = user_cache() if output_dir is None else Path(output_dir).expanduser()
@@ -176,22 +190,12 @@ class WanTokenizer:
             yield
 
 
-def _check_clip(clip: Tensor, name: str, channels: int) -> None:
+def check_clip(clip: Tensor, name: str, channels: int, least_frames: int = 1) -> None:
     if not isinstance(clip, Tensor):
         raise HalationError(f"{name} must be a torch.Tensor, not {type(clip).__name__}")
-    if clip.ndim != 5 or clip.shape[1] != channels or not clip.numel():
+    if clip.ndim != 5 or clip.shape[1] != channels or clip.shape[2] < least_frames or 0 in (len(clip), *clip.shape[3:]):
         raise HalationError(
             f"{name} must have the shape [batch, {channels}, frames, height, width], not {[*clip.shape]}"
         )
     if not clip.is_floating_point():
         raise HalationError(f"{name} must be floats, not {clip.dtype}; scale 8-bit pixels with x / 127.5 - 1")
-
-
-def _collect(steps: Iterator[Stepped], whole: Tensor) -> int:
-    """Write each chunk into its frames of `whole`, and sum the FLOPs."""
-    start = flops = 0
-    for stepped in steps:
-        stop = start + stepped.output.shape[2]
-        whole[:, :, start:stop] = stepped.output
-        start, flops = stop, flops + stepped.flops
-    return flops

@@ -1,0 +1,117 @@
+"""Halo windows: the pixel frames that each rank must encode, from an empty state, to get its own run of latents."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import TypedDict
+
+from halation.errors import HalationError
+from halation.geometry import ENCODER_TIME_STAGES, STAGES, TEMPORAL_FACTOR, WAN22, VAEShape
+
+DEFAULT_HALO_LATENTS = 28
+
+
+class RankMeta(TypedDict):
+    """One rank's window, under LongLive's names. Ranges leave out their ends."""
+
+    sp_rank: int
+    keep_start: int  # latent frames
+    keep_end: int
+    halo_start: int
+    raw_start: int  # pixel frames
+    raw_end: int
+    raw_frames: int
+    drop_latents: int  # from the front of the encoded window
+    local_latent_frames: int
+
+
+def latent_range_to_raw_window(
+    latent_start: int, latent_end: int, *, temporal_compression_ratio: int
+) -> tuple[int, int, int]:
+    """The first pixel frame, the end frame, and how many extra latents the window yields in front, which is 0 or 1.
+
+    A window inside the clip starts one frame early. That frame poses as the clip's first, and gives the extra latent.
+    """
+    require_count("latent_start", latent_start, 0)
+    require_count("latent_end", latent_end, latent_start + 1)
+    ratio = require_count("temporal_compression_ratio", temporal_compression_ratio, 1)
+    extra = min(latent_start, 1)
+    return ratio * (latent_start - extra), ratio * (latent_end - 1) + 1, extra
+
+
+def compute_chunk_halo_metas(
+    *,
+    total_latent_frames: int,
+    total_raw_frames: int,
+    sp_size: int,
+    halo_latents: int,
+    temporal_compression_ratio: int,
+) -> list[RankMeta]:
+    """A window for each rank. The first ranks keep one latent more, and a rank that keeps none has an empty window."""
+    require_count("total_latent_frames", total_latent_frames, 1)
+    require_count("sp_size", sp_size, 1)
+    require_count("halo_latents", halo_latents, 0)
+    ratio = temporal_compression_ratio
+    _, needed, _ = latent_range_to_raw_window(0, total_latent_frames, temporal_compression_ratio=ratio)
+    if require_count("total_raw_frames", total_raw_frames, 1) < needed:
+        raise HalationError(
+            f"{total_latent_frames} latent frames need {needed} raw frames, and there are {total_raw_frames}; "
+            f"give more raw frames, or at most {1 + (total_raw_frames - 1) // ratio} latent frames"
+        )
+
+    each, longer = divmod(total_latent_frames, sp_size)
+    metas = []
+    for rank in range(sp_size):
+        start, end = (index * each + min(index, longer) for index in (rank, rank + 1))
+        halo_start, raw_start, raw_end, extra = start, needed, needed, 0
+        if start < end:
+            halo_start = max(start - halo_latents, 0)
+            raw_start, raw_end, extra = latent_range_to_raw_window(halo_start, end, temporal_compression_ratio=ratio)
+        metas.append(
+            RankMeta(
+                sp_rank=rank,
+                keep_start=start,
+                keep_end=end,
+                halo_start=halo_start,
+                raw_start=raw_start,
+                raw_end=raw_end,
+                raw_frames=raw_end - raw_start,
+                drop_latents=start - halo_start + extra,
+                local_latent_frames=end - start,
+            )
+        )
+    return metas
+
+
+def least_exact_halo(shape: VAEShape = WAN22) -> int:
+    """The shortest halo that holds every frame on which a latent depends, whatever the weights."""
+    per_conv, per_block = 2, 4  # earlier frames that a conv of three taps reads, and a residual block of two
+    reach, step = per_conv, 1  # in pixel frames: how far back the layers so far read, and the length of their frames
+    for stage in range(STAGES):
+        reach += shape.blocks * per_block * step
+        if stage in ENCODER_TIME_STAGES:
+            reach += step  # At stride 2, two of the three taps are the output's own frames.
+            step *= 2
+    reach += (2 * per_block + per_conv) * step  # the middle blocks and the last conv
+    return -(-(reach - 1) // TEMPORAL_FACTOR)  # The frame that poses as the first is one of those that are read.
+
+
+def is_exact(metas: Sequence[RankMeta], shape: VAEShape = WAN22) -> bool:
+    """A short halo does no harm to a window that starts where the clip does."""
+    inner = (meta for meta in metas if meta["raw_start"] and meta["raw_frames"])
+    return all(meta["keep_start"] - meta["halo_start"] >= least_exact_halo(shape) for meta in inner)
+
+
+def total_work(metas: Sequence[RankMeta]) -> float:
+    """The frames that all ranks encode, as a multiple of the clip's."""
+    return sum(meta["raw_frames"] for meta in metas) / metas[-1]["raw_end"]
+
+
+def best_speedup(metas: Sequence[RankMeta]) -> float:
+    """Over one device, which is bounded by the longest window."""
+    return metas[-1]["raw_end"] / max(meta["raw_frames"] for meta in metas)
+
+
+def require_count(name: str, value: object, least: int) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        raise HalationError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return int(value)
