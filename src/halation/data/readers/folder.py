@@ -1,0 +1,64 @@
+"""Folders of pictures and videos: a subfolder names a class, and a text file beside a sample is its caption."""
+
+import os
+import unicodedata
+from pathlib import Path
+
+from halation.data.readers.captions import READ_LIMIT, text_captions
+from halation.data.readers.rows import TABLE_SUFFIXES
+from halation.data.readers.text import Unusable, read_bytes
+from halation.data.readers.walk import entries, stem, suffix, top_folder
+from halation.data.records import Listing, Note, Record
+from halation.media.source import Source
+
+_NOT_MEDIA = {
+    **dict.fromkeys(TABLE_SUFFIXES, "is not media; if it is the table of samples, name it as the data path"),
+    **dict.fromkeys((".xlsx", ".xls", ".ods"), "is a workbook; if it is the table of samples, save it as metadata.csv"),
+    ".tar": "is an archive among loose files; to read it as a shard, name it or give the shards their own folder",
+}
+
+
+def read_file(path: Path) -> Listing:
+    listing = Listing("file")
+    sidecars = (name + ending for name in (path.name, path.stem) for ending in (".txt", ".TXT", ".Txt"))
+    sidecar = next((name for name in sidecars if os.path.lexists(path.parent / name)), path.name)
+    add_files(listing, path.parent, sorted({path.name, sidecar}))
+    return listing
+
+
+def read_folder(root: Path, files: list[str]) -> Listing:
+    listing = Listing("folder")
+    add_files(listing, root, files)
+    classes = {record.label for record in listing.records}
+    unused = [name for name, is_folder in entries(root) if is_folder and name not in classes]
+    listing.skipped += [Note(str(root / name), "holds no usable file, so it is not a class") for name in unused]
+    return listing
+
+
+def add_files(listing: Listing, root: Path, files: list[str]) -> None:
+    texts = [name for name in files if suffix(name) == ".txt"]
+    sidecars = {pairing_key(stem(name)): name for name in texts}
+    paired = set()
+    for name in files:
+        if (kind := suffix(name)) == ".txt":
+            continue
+        path = str(root / name)
+        if kind in _NOT_MEDIA:
+            listing.skipped.append(Note(path, _NOT_MEDIA[kind]))
+            continue
+        captions: tuple[str, ...] = ()
+        if sidecar := sidecars.get(pairing_key(name)) or sidecars.get(pairing_key(stem(name))):
+            paired.add(sidecar)
+            try:
+                captions = text_captions(read_bytes(root / sidecar, READ_LIMIT), str(root / sidecar), listing.notices)
+            except Unusable as fault:
+                listing.skipped.append(Note(path, f"its caption file {root / sidecar} {fault}"))
+                continue
+        listing.records.append(Record(Source(path), captions, top_folder(name)))
+    orphans = (name for name in texts if name not in paired)
+    listing.skipped += [Note(str(root / name), "is the caption of no picture or video beside it") for name in orphans]
+
+
+def pairing_key(name: str) -> str:
+    """macOS stores an accent as a character of its own, and most other systems do not."""
+    return unicodedata.normalize("NFC", name)

@@ -1,0 +1,44 @@
+"""Classes that a table or a shard gives, by name or by number."""
+
+import re
+import reprlib
+from dataclasses import replace
+
+from halation.data.readers.captions import is_blank
+from halation.data.readers.text import Unusable
+from halation.data.records import Listing, Note
+
+MAX_CLASS_ID = 65_535  # The model has an embedding for every id up to the largest.
+
+_WHOLE = re.compile(r"([+-]?[0-9]{1,18})(?:[.,]0{1,2})?")  # A column with a gap is saved as 3.0.
+
+
+def whole_number(value: object) -> int | None:
+    match = _WHOLE.fullmatch(str(value).strip()) if isinstance(value, str | int | float) else None
+    return int(match[1]) if match else None
+
+
+def clean_label(value: object) -> str | None:
+    if is_blank(value):
+        return None
+    if not isinstance(value, str | int | float):
+        raise Unusable(f"has a label that is neither a name nor a number: {reprlib.repr(value)}")
+    return str(value).strip()
+
+
+def number_classes(listing: Listing, path: str) -> None:
+    """Where every label is a whole number, make it the id of its class."""
+    labels = {record.label for record in listing.records if record.label is not None}
+    ids = {label: number for label in labels if (number := whole_number(label)) is not None}
+    if not ids:
+        return
+    if unfit := [label for label in labels if not 0 <= ids.get(label, -1) <= MAX_CLASS_ID]:
+        reason = f"has the label {reprlib.repr(min(unfit))}, which is not a number from 0 to {MAX_CLASS_ID:,}"
+        listing.notices.append(Note(path, f"{reason}, so class ids follow the sorted names"))
+        return
+    listing.class_names = [str(number) for number in range(max(ids.values()) + 1)]
+    respelled = {label: str(number) for label, number in ids.items() if label != str(number)}
+    listing.records = [
+        replace(record, label=respelled[record.label]) if record.label in respelled else record
+        for record in listing.records
+    ]

@@ -1,0 +1,94 @@
+"""Finding the file that a row names, though the row was written on another system."""
+
+import os
+import re
+import reprlib
+import unicodedata
+from pathlib import Path
+
+from halation.data.readers.text import Unusable
+
+_URL = re.compile(r"[a-z][a-z0-9+.-]+://|data:[a-z]+/", re.IGNORECASE)
+_DRIVE = re.compile(r"[a-z]:[\\/]|\\\\", re.IGNORECASE)
+_FORBIDDEN = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # The other surrogates stand for bytes that are not UTF-8.
+_MAX_PATH_CHARS = 4096
+
+
+class _Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.real = os.path.realpath(path)
+        try:
+            self.names = {entry.name for entry in path.iterdir()}
+        except OSError:
+            self.names = set()  # The scan reports each of its files.
+        self._by_loose_name: dict[str, list[str]] | None = None
+
+    def spell(self, name: str) -> str:
+        """`name` as it is on disk, where one entry differs from it only in case or in the form of its accents."""
+        if name in self.names:
+            return name
+        if self._by_loose_name is None:
+            self._by_loose_name = {}
+            for found in self.names:
+                self._by_loose_name.setdefault(_loose(found), []).append(found)
+        matches = self._by_loose_name.get(_loose(name), [])
+        return matches[0] if len(matches) == 1 else name
+
+
+class Locator:
+    """Lists each folder once, so that the cost is linear in the rows."""
+
+    def __init__(self) -> None:
+        self._folders: dict[Path, _Folder] = {}
+        self._as_written: dict[tuple[Path, str], _Folder] = {}
+
+    def find(self, bases: list[Path], cells: list[object]) -> Path:
+        """The first path in `cells` that exists under one of `bases`, or else the first of all."""
+        first = None
+        for text in map(_path_text, cells):
+            for base in bases:
+                written, slash, name = text.rpartition("/")
+                folder = self._descend(base, written + slash)
+                name = folder.spell(name)
+                if name in folder.names:
+                    return folder.path / name
+                first = first or folder.path / name
+        if first is None:
+            raise Unusable("names no file")
+        return first
+
+    def identity(self, path: Path) -> tuple[str, str]:
+        """The same for every route to one entry of one folder."""
+        return self._folder(path.parent).real, path.name
+
+    def can_list(self, folder: Path) -> bool:
+        return bool(self._folder(folder).names)
+
+    def _descend(self, base: Path, written: str) -> _Folder:
+        if (base, written) not in self._as_written:
+            folder = self._folder(Path("/") if written.startswith("/") else base)
+            for part in written.split("/"):
+                folder = self._folder(folder.path / folder.spell(part))
+            self._as_written[base, written] = folder
+        return self._as_written[base, written]
+
+    def _folder(self, path: Path) -> _Folder:
+        if path not in self._folders:
+            self._folders[path] = _Folder(path)
+        return self._folders[path]
+
+
+def _loose(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _path_text(cell: object) -> str:
+    if not isinstance(cell, str) or len(cell) > _MAX_PATH_CHARS or _FORBIDDEN.search(cell):
+        raise Unusable(f"has {reprlib.repr(cell)} in place of a path")
+    text = cell.strip()
+    if _URL.match(text):
+        raise Unusable(f"names the URL {text[:200]}, and URLs are not fetched; download it and give its path")
+    if _DRIVE.match(text) and os.name != "nt":
+        raise Unusable(f"names {text}, a place on a Windows machine; make the path relative to the table")
+    return text.replace("\\", "/")

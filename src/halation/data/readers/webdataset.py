@@ -1,0 +1,132 @@
+"""WebDataset's tar shards. Members are read where they lie, so their names never reach the file system."""
+
+import re
+import tarfile
+from collections import defaultdict
+from pathlib import Path
+from typing import BinaryIO
+
+from halation.data.readers import columns
+from halation.data.readers.captions import READ_LIMIT, captions_in, json_fields, text_captions
+from halation.data.readers.labels import clean_label, number_classes
+from halation.data.readers.text import Unusable, decode, read_bytes
+from halation.data.readers.walk import is_document, is_hidden, suffix
+from halation.data.records import Listing, Note, Record
+from halation.errors import HalationError
+from halation.media.source import Source
+
+_SHARD = re.compile(r"\.(tar(\.(gz|bz2|xz|zst))?|tgz)$", re.IGNORECASE)
+_COMPRESSED = {b"\x1f\x8b": "gunzip", b"BZh9": "bunzip2", b"\xfd7zXZ": "unxz", b"\x28\xb5\x2f\xfd": "unzstd"}
+_VIDEOS = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".gif"}
+_PICTURES = {".jpg", ".jpeg", ".png", ".webp", ".avif", ".bmp", ".tif", ".tiff", ".ppm"}
+_ANNOTATIONS = (".txt", ".json", ".cls")
+
+
+def is_webdataset(files: list[str]) -> bool:
+    """A preview may lie beside shards, and an archive beside the many files that came out of it."""
+    shards = sum(bool(_SHARD.search(name)) for name in files)
+    return shards > 0 and 2 * shards >= sum(not is_document(name) for name in files)
+
+
+def read_webdataset(root: Path, files: list[str]) -> Listing:
+    listing = Listing("WebDataset")
+    unopened = []
+    for name in files:
+        if not _SHARD.search(name):
+            listing.skipped.append(Note(str(root / name), "is not a tar shard"))
+            continue
+        try:
+            _read_shard(root / name, listing)
+        except Unusable as fault:
+            unopened.append(Note(str(root / name), str(fault)))
+    if unopened and not listing.records:
+        raise HalationError(f"{unopened[0].path} {unopened[0].reason}")
+    listing.skipped += unopened
+    listing.notices = list(dict.fromkeys(listing.notices))
+    number_classes(listing, str(root / files[0] if len(files) == 1 else root))
+    return listing
+
+
+def _read_shard(path: Path, listing: Listing) -> None:
+    head = read_bytes(path, 8)
+    if tool := next((tool for mark, tool in _COMPRESSED.items() if head.startswith(mark)), None):
+        raise Unusable(f"is compressed, so its members cannot be read in place; make it a plain .tar with {tool}")
+    with path.open("rb") as file:
+        members, whole = _list_members(file)
+        if not whole and not members:
+            raise Unusable("is not a tar archive, or is cut off at its start; fetch it again")
+        samples = defaultdict(list)
+        for member in members:
+            parts = [part for part in member.name.split("/") if part not in (".", "..")]
+            if member.isdir() or any(map(is_hidden, parts)):
+                continue
+            if member.isreg() and not member.issparse():
+                samples[_sample_key(member.name)].append(member)
+            else:
+                listing.skipped.append(
+                    Note(f"{path}/{member.name}", "is a link or a special file, and is not followed")
+                )
+        if not whole:
+            samples.pop(_sample_key(members[-1].name), None)  # It may have lost its caption, or its last bytes.
+            reason = f"is cut off or damaged, so the samples from {members[-1].name} on are left out; fetch it again"
+            listing.skipped.append(Note(str(path), reason))
+        for sample in samples.values():
+            _add_sample(listing, str(path), file, sample)
+
+
+def _list_members(file: BinaryIO) -> tuple[list[tarfile.TarInfo], bool]:
+    """The members, and whether the archive ends as it should."""
+    members: list[tarfile.TarInfo] = []
+    try:
+        with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as archive:
+            for member in archive:
+                if member.size < 0:
+                    return members, False
+                members.append(member)
+            file.seek(archive.offset)
+    except (tarfile.TarError, OSError, ValueError, OverflowError, MemoryError):
+        return members, False
+    # tarfile takes a missing or damaged header for the end. A true end is zeros, with no second archive after them.
+    end = file.read(2 * tarfile.RECORDSIZE)
+    return members, len(end) >= tarfile.BLOCKSIZE and not any(end)
+
+
+def _sample_key(name: str) -> str:
+    folder, slash, base = name.rpartition("/")
+    return folder + slash + base.partition(".")[0]
+
+
+def _add_sample(listing: Listing, shard: str, file: BinaryIO, members: list[tarfile.TarInfo]) -> None:
+    # `a.jpg` goes before `a.mask.png`, and a name that comes again replaces the earlier one, as in tar itself.
+    members = sorted(members, key=lambda member: (member.name.count("."), -member.offset))
+    annotations = {kind: member for member in reversed(members) if (kind := suffix(member.name)) in _ANNOTATIONS}
+    candidates = [member for member in members if not is_document(member.name) and suffix(member.name) != ".cls"]
+    if not candidates:
+        listing.skipped += [Note(f"{shard}/{member.name}", "belongs to no picture or video") for member in members]
+        return
+    media = max(candidates, key=lambda member: (suffix(member.name) in _VIDEOS, suffix(member.name) in _PICTURES))
+    source = Source(shard, media.name, media.offset_data, media.size)
+    unused = [member for member in members if member is not media and member not in annotations.values()]
+    reason = f"is not used: its sample is the {media.name} at byte {media.offset_data}"
+    listing.skipped += [Note(f"{shard}/{member.name}", reason) for member in unused]
+
+    captions: tuple[str, ...] = ()
+    label = None
+    for kind, member in sorted(annotations.items(), reverse=True):  # .txt, .json, .cls
+        file.seek(member.offset_data)
+        content, path = file.read(min(member.size, READ_LIMIT)), f"{shard}/{member.name}"
+        try:
+            if kind == ".txt":
+                captions = text_captions(content, path, listing.notices)
+            elif kind == ".cls":
+                label = clean_label(decode(content, path, listing.notices))
+            else:
+                fields = json_fields(content, path, listing.notices)
+                cells = columns.known_cells(fields)
+                captions, label = captions or captions_in(cells), clean_label(cells.get(columns.LABEL))
+                if len(annotations) == 1 and cells.keys().isdisjoint((*columns.CAPTION, columns.LABEL)):
+                    listing.notices.append(Note(shard, f"holds JSON that {columns.no_caption_among(fields)}"))
+        except Unusable as fault:
+            listing.skipped.append(Note(str(source), f"its {member.name} {fault}"))
+            return
+    listing.records.append(Record(source, captions, label))
