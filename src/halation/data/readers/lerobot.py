@@ -43,7 +43,8 @@ def read_lerobot(root: Path, robot: RobotConfig) -> Listing:
             continue
         episode = Episode(f"episode {entry.number}", start_s, meta.fps, actions[entry.number])
         try:
-            captions = clean_captions(entry.cells.get("tasks"))
+            # DROID joins three wordings of a task with bars, which are all that is left of a blank one.
+            captions = tuple(task for task in clean_captions(entry.cells.get("tasks")) if task.strip("| "))
         except Unusable as fault:
             listing.skipped.append(Note(str(video), f"{episode.name} {fault}"))
             continue
