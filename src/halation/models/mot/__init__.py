@@ -1,0 +1,8 @@
+"""OmniMoT: a Mixture-of-Transformers for text, video, action and sound, laid out as NVIDIA's Cosmos3 is."""
+
+from halation.models.mot.config import MoTConfig
+from halation.models.mot.model import MoTModel
+from halation.models.mot.sampling import Generated
+from halation.models.mot.tasks import TASKS
+
+__all__ = ["TASKS", "Generated", "MoTConfig", "MoTModel"]

@@ -1,0 +1,249 @@
+"""Training and sampling an OmniMoT by rectified flow."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from halation.data.batch import Batch, Clips, Cost, DataFacts, SampleShape
+from halation.errors import HalationError
+from halation.flops import Work
+from halation.flops.omni_mot import Split, compute_omni_mot_work
+from halation.geometry import Size, check_size
+from halation.models import flow
+from halation.models.base import DiffusionModel, StepOutput
+from halation.models.mot import sampling
+from halation.models.mot.architecture import Architecture
+from halation.models.mot.config import MoTConfig
+from halation.models.mot.language_model import LanguageModel
+from halation.models.mot.loss import sample_losses
+from halation.models.mot.network import OmniMoT
+from halation.models.mot.pack import Pack, Sample
+from halation.models.mot.samples import SampleEncoder
+from halation.models.mot.tasks import TASKS, draw_task, possible_tasks
+from halation.models.mot.text import Prompt
+from halation.models.mot.tokens import PATCH, Tokens, patch_grid, unpatchify
+from halation.models.mot.weights import initial_weights
+from halation.parallel.sequence import SequenceGroup
+from halation.tokenizer import WanTokenizer
+
+_CPU = torch.device("cpu")
+
+
+class MoTStepOutput(StepOutput):
+    """With the keys that cosmos-framework's callbacks read."""
+
+    metrics: dict[str, Tensor]  # the terms of the loss, each [B]; NaN for a sample without that term
+    und_token_length: int
+    vision_token_length: int
+    action_token_length: int
+    sound_token_length: int
+    split_lens: list[int]  # und, gen, und, gen, ...
+    attn_modes: list[str]
+    vae_pixel_shapes: list[tuple[int, int, int]]  # T, H, W
+
+
+class MoTModel(DiffusionModel):
+    def __init__(
+        self,
+        config: MoTConfig,
+        facts: DataFacts,
+        tokenizer: WanTokenizer,
+        precision: torch.dtype,
+        pretrained_weights: bool = True,
+        *,
+        meta: bool = False,
+        seed: int = 0,
+    ) -> None:
+        """Without `pretrained_weights` the language model gives only its sizes, as before loading a checkpoint."""
+        _check_data(config, facts)
+        language_model = LanguageModel(config.language_model) if config.language_model else None
+        encoder = SampleEncoder(config, facts, tokenizer.device)
+        shape = _architecture(config, facts, encoder, language_model, tokenizer.latent_ch)
+        with torch.device("meta"):
+            network = OmniMoT(shape, config.embodiment, config.freeze_und)
+        super().__init__(network, tokenizer, precision)
+        self.config, self.facts, self.shape, self.encoder = config, facts, shape, encoder
+        self.token_budget, self.needs_captions = config.token_budget, not shape.action_gen
+        self.sound_format = encoder.sound.format if encoder.sound else None
+        self._start = language_model if pretrained_weights else None
+        if not meta:
+            weights = network.to_empty(device=self.device).state_dict()
+            for name, value in self.initial_weights(seed):
+                weights[name].copy_(value)
+
+    def initial_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
+        """Every entry of the network's state dict in turn, whole and on the CPU."""
+        return initial_weights(self.shape, seed, self._start)
+
+    def check_sequence_parallel(self, size: int) -> None:
+        if (heads := self.shape.num_attention_heads) % size:
+            fitting = ", ".join(str(ranks) for ranks in range(1, heads + 1) if heads % ranks == 0)
+            raise HalationError(
+                f"parallel.sequence_parallel_size is {size}, which does not divide the model's {heads} attention "
+                f"heads; use one of {fitting}"
+            )
+
+    def cost(self, sample: SampleShape) -> Cost:
+        """The most that any task and caption dropout can make of the sample."""
+        name, size, frames, fps = sample.name, sample.size, sample.frames, sample.fps
+        factor, sound = self.tokenizer.spatial_compression_factor, self.encoder.sound
+        check_size(size, factor, f"the size of {name}", "the tokenizer's compression")
+        if sample.action_steps:
+            self.encoder.check_action_dim(name)
+        tasks = possible_tasks(self.config.tasks, name, frames, sample.action_steps > 0)
+        forms = {TASKS[task].actions != "none" for task in tasks}
+        prompts = (Prompt(caption, size, frames, fps, form) for caption in (sample.caption, None) for form in forms)
+        text = max(len(self.encoder.text_ids(name, prompt)) for prompt in prompts)
+        grid = patch_grid(self.tokenizer.get_latent_num_frames(frames), size.height // factor, size.width // factor)
+        counts = {
+            "vision": math.prod(grid),
+            "action": sample.action_steps if any(forms) else 0,
+            "sound": sound.length(frames, fps) if sound and sample.has_sound and frames > 1 else 0,
+        }
+        work = self._work([Split(text, sum(counts.values()))], counts)
+        if self.token_budget and work.tokens > self.token_budget:
+            shares = ", ".join(f"{count} {kind}" for kind, count in {"text": text, **counts}.items() if count)
+            raise HalationError(
+                f"{name} has {work.tokens} tokens ({shares}), and model.token_budget is {self.token_budget}; "
+                "raise the budget, or lower data.size or data.frames"
+            )
+        return Cost(work.tokens, work.forward_flops + work.backward_flops)
+
+    def training_step(self, batch: Batch, latents: Clips) -> MoTStepOutput:
+        drawn = [self._draw(batch, index, clip) for index, clip in enumerate(latents)]
+        samples, sigmas, noises = zip(*drawn, strict=True)
+        pack, sigma = Pack(samples, self.shape.features, self.sequence, self.device), torch.cat(sigmas).to(self.device)
+        noisy, targets = {}, {}
+        for name, clean in pack.values.items():
+            noise = pack.gather(name, (each[name] for each in noises if name in each))
+            mixed, targets[name] = flow.add_noise(clean, noise, sigma[pack.gen.samples[pack.rows[name]]])
+            noisy[name] = mixed.where(pack.unknown[name], clean)
+        losses, terms = sample_losses(self.run_network(pack, noisy, sigma), targets, pack, self.config)
+
+        splits = list(map(Split, pack.layout.und_lengths, pack.layout.gen_lengths))
+        counts = {
+            name: sum(len(sample.parts[name].values) for sample in samples if name in sample.parts)
+            for name in ("vision", "action", "sound")
+        }
+        return MoTStepOutput(
+            sample_losses=losses,
+            sigma=sigma,
+            work=self._work(splits, counts),
+            metrics={f"loss_{name}": values for name, values in terms.items()},
+            und_token_length=sum(pack.layout.und_lengths),
+            vision_token_length=counts["vision"],
+            action_token_length=counts["action"],
+            sound_token_length=counts["sound"],
+            split_lens=[length for split in splits for length in split],
+            attn_modes=["causal", "full"] * len(splits),
+            vae_pixel_shapes=[self._pixel_shape(clip) for clip in latents],
+        )
+
+    def generate(
+        self,
+        task: str,
+        prompt: str = "",
+        *,
+        size: Size | None = None,
+        frames: int | None = None,
+        fps: float | None = None,
+        pixels: Tensor | None = None,
+        actions: Tensor | None = None,
+        num_steps: int = 35,
+        cfg_scale: float = 1.5,
+        seed: int = 0,
+    ) -> sampling.Generated:
+        """One sample, by one network call a step. Of `pixels`, [3,T,H,W], only inverse dynamics reads past frame 0."""
+        if num_steps < 1 or not math.isfinite(cfg_scale) or seed < 0:
+            raise HalationError(
+                f"sampling needs a step or more, a finite scale and a seed of 0 or more; "
+                f"got {num_steps}, {cfg_scale} and {seed}"
+            )
+        sampling.check_inputs(task, pixels, actions, self.facts)
+        kind, factor, sound = TASKS[task], self.tokenizer.spatial_compression_factor, self.encoder.sound
+        size, frames, fps = sampling.resolve_clip(task, size, frames, fps, pixels, self.facts, factor)
+        actions = sampling.resolve_actions(task, actions, frames, fps, self.facts)
+        captions = [prompt] if cfg_scale == 1 else [prompt, None]
+        texts = [self.encoder.text_ids(task, Prompt(each, size, frames, fps, actions is not None)) for each in captions]
+        grid = (self.tokenizer.get_latent_num_frames(frames), size.height // factor, size.width // factor)
+        with self.evaluating():
+            latents = torch.zeros(self.tokenizer.latent_ch, *grid, device=self.device)
+            if pixels is not None:
+                given = self.tokenizer.encode(pixels[None, :, : None if kind.given_frames == "all" else 1])[0]
+                latents[:, : given.shape[1]] = given
+            blank = latents.new_zeros(sound.length(frames, fps), sound.features) if sound and frames > 1 else None
+            parts = self.encoder.parts(task, kind, latents, fps, actions, blank)
+            pack = Pack([Sample(text, parts) for text in texts], self.shape.features, SequenceGroup(), self.device)
+            noise = _noise(parts, flow.SampleRandomness([seed], self.device))
+            shift = self.config.shift_at(size)
+            made = sampling.denoise(self.run_network, pack, parts, noise, num_steps, shift, cfg_scale)
+            clip = unpatchify(made["vision"], latents.shape)[None]
+            return sampling.Generated(
+                None if kind.given_frames == "all" else self.tokenizer.decode(clip)[0].float(),
+                self.encoder.decode_actions(made["action"]) if kind.actions == "generated" else None,
+                sound.decode(made["sound"])[:, : sound.samples(frames, fps)] if sound and frames > 1 else None,
+                fps,
+            )
+
+    def _draw(self, batch: Batch, index: int, latents: Tensor) -> tuple[Sample, Tensor, dict[str, Tensor]]:
+        """A sample in the task that its seed picks, with its sigma and its noise."""
+        name, seed, fps, actions = (batch[key][index] for key in ("names", "seeds", "fps", "actions"))  # type: ignore[literal-required]
+        frames, height, width = self._pixel_shape(latents)
+        size, randomness = Size(width, height), flow.SampleRandomness([seed], _CPU)
+        actions = actions if actions is not None and len(actions) else None
+        task = TASKS[draw_task(possible_tasks(self.config.tasks, name, frames, actions is not None), seed)]
+        sigma = flow.draw_sigma(randomness, self.config.shift_at(size))
+        is_dropped = randomness.chance(self.config.caption_dropout if self.training else 0)
+        caption = None if is_dropped else batch["captions"][index]
+        text = self.encoder.text_ids(name, Prompt(caption, size, frames, fps, task.actions != "none"))
+        sound = self.encoder.encode_sound(name, batch["sounds"][index], frames, fps)
+        parts = self.encoder.parts(name, task, latents, fps, actions, sound)
+        return Sample(text, parts), sigma, _noise(parts, randomness)
+
+    def _pixel_shape(self, latents: Tensor) -> tuple[int, int, int]:
+        (_, frames, height, width), factor = latents.shape, self.tokenizer.spatial_compression_factor
+        return self.tokenizer.get_pixel_num_frames(frames), height * factor, width * factor
+
+    def _work(self, splits: Sequence[Split], counts: Mapping[str, int]) -> Work:
+        tokens = (counts["vision"], counts["action"], counts["sound"])
+        recompute = self.config.activation_checkpointing.mode == "full"
+        return compute_omni_mot_work(self.shape, splits, *tokens, self.config.freeze_und, recompute)
+
+
+def _noise(parts: Mapping[str, Tokens], randomness: flow.SampleRandomness) -> dict[str, Tensor]:
+    return {name: randomness.normal(*part.values.shape)[0] for name, part in parts.items()}
+
+
+def _check_data(config: MoTConfig, facts: DataFacts) -> None:
+    for task in (task for task, weight in (config.tasks or {}).items() if weight):
+        if facts.frames == 1:
+            raise HalationError(f"model.tasks has {task}, but the data has no clips; remove it, or raise data.frames")
+        if TASKS[task].actions != "none" and not facts.action_mean:
+            raise HalationError(f"model.tasks has {task}, but the data has no actions; remove it")
+    if config.sound.enabled and not facts.has_sound:
+        raise HalationError("model.sound.enabled is true, but no clip in the data has sound; turn it off")
+
+
+def _architecture(
+    config: MoTConfig, facts: DataFacts, encoder: SampleEncoder, language_model: LanguageModel | None, channels: int
+) -> Architecture:
+    needed = encoder.text.vocab_size
+    sizes = language_model.sizes if language_model else config.sizes | {"vocab_size": needed}
+    if needed > sizes["vocab_size"]:
+        raise HalationError(
+            f"model.text_tokenizer {config.text_source} has {needed} tokens, but model.language_model "
+            f"{config.language_model} embeds only {sizes['vocab_size']}; use the language model's own tokenizer"
+        )
+    return Architecture(
+        **sizes,
+        use_moe=bool(sizes.get("num_experts")),
+        latent_patch_size=PATCH,
+        latent_channel_size=channels,
+        action_dim=config.action_dim,
+        action_gen=bool(facts.action_mean),
+        sound_dim=encoder.sound.features if encoder.sound else 0,
+        sound_gen=encoder.sound is not None,
+        predict_text_tokens=config.predict_text_tokens,
+    )

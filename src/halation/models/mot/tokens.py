@@ -1,0 +1,68 @@
+"""Latents, actions and sound as rows of tokens, with their places in time and space."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from halation.geometry import TEMPORAL_FACTOR
+
+PATCH = 2
+BASE_FPS = 24.0  # At this frame rate, latent frames are one position apart.
+
+
+class Tokens(NamedTuple):
+    """One modality of one sample."""
+
+    values: Tensor  # [N, features]
+    unknown: Tensor  # bool [N, features]: what is noised and predicted, so neither given nor padding
+    positions: Tensor  # [N, 3] on the CPU: time from the clip's start, row, column
+
+
+def patch_grid(frames: int, height: int, width: int) -> tuple[int, int, int]:
+    return frames, -(-height // PATCH), -(-width // PATCH)
+
+
+def patchify(latents: Tensor) -> Tensor:
+    """[C,T,H,W] to [tokens, PATCH * PATCH * C], with zeros after an odd side."""
+    channels, _, height, width = latents.shape
+    frames, rows, columns = patch_grid(*latents.shape[1:])
+    padded = F.pad(latents, (0, -width % PATCH, 0, -height % PATCH))
+    patches = padded.reshape(channels, frames, rows, PATCH, columns, PATCH).permute(1, 2, 4, 3, 5, 0)
+    return patches.reshape(frames * rows * columns, -1)
+
+
+def unpatchify(values: Tensor, shape: torch.Size) -> Tensor:
+    frames, rows, columns = patch_grid(*shape[1:])
+    padded = values.view(frames, rows, columns, PATCH, PATCH, -1).permute(5, 0, 1, 3, 2, 4)
+    return padded.reshape(-1, frames, rows * PATCH, columns * PATCH)[..., : shape[2], : shape[3]]
+
+
+def vision_tokens(latents: Tensor, fps: float, given_frames: int) -> Tokens:
+    unknown = torch.ones_like(latents, dtype=torch.bool)
+    unknown[:, :given_frames] = False
+    positions = _positions(patch_grid(*latents.shape[1:]), fps / TEMPORAL_FACTOR, BASE_FPS / TEMPORAL_FACTOR, first=0)
+    return Tokens(patchify(latents.float()), patchify(unknown), positions)
+
+
+def action_tokens(actions: Tensor, fps: float, features: int, given: bool) -> Tokens:
+    """An action takes the time at which it ends, on the video's clock."""
+    padding = (0, features - actions.shape[1])
+    unknown = F.pad(torch.full_like(actions, not given, dtype=torch.bool), padding)
+    positions = _positions((len(actions), 1, 1), fps, BASE_FPS / TEMPORAL_FACTOR, first=1)
+    return Tokens(F.pad(actions, padding), unknown, positions)
+
+
+def sound_tokens(values: Tensor, rate: float) -> Tokens:
+    """As in Cosmos3, the clock of sound runs TEMPORAL_FACTOR times as fast as that of video."""
+    positions = _positions((len(values), 1, 1), rate, BASE_FPS, first=0)
+    return Tokens(values, torch.ones_like(values, dtype=torch.bool), positions)
+
+
+@lru_cache(256)
+def _positions(grid: tuple[int, int, int], steps_a_second: float, positions_a_second: float, first: int) -> Tensor:
+    times, rows, columns = (torch.arange(count, dtype=torch.float32) for count in grid)
+    times = (times + first) / steps_a_second * positions_a_second if len(times) > 1 else times + first
+    return torch.cartesian_prod(times, rows, columns)
