@@ -76,6 +76,13 @@ def test_an_unquoted_comma_skips_its_row(write, read, text):
     seen.skips("metadata.csv line 3 has more cells", "b.mp4 is in no usable row")
 
 
+def test_a_row_of_totals_is_not_a_class(write, read):
+    write("a.png", "b", {"metadata.csv": "image,label\na.png,1\nb,2\nTotal,3\n"})
+    seen = read()
+    assert (seen.names, seen.listing.class_names) == (["a.png", "b"], ["0", "1", "2"])
+    seen.skips("metadata.csv line 4 names 'Total'")
+
+
 def test_a_short_row_gets_a_notice(write, read):
     write("a.mp4", {"metadata.csv": "video,caption\na.mp4\n"})
     assert (read().names, read().notices) == (["a.mp4"], ["metadata.csv line 2 ends before its caption"])

@@ -92,6 +92,7 @@ def test_paths_written_on_another_system(write, read, tmp_path):
     write(*names, {"list.csv": "\n".join(["path", *rows])})
     seen = read("list.csv")
     assert (seen.names, seen.skipped) == ([*names[:4], "v/../v/d.mp4"], [])
+    assert seen.notices == ["v/B.mp4 is taken for a row that spells it in another case"]
 
 
 def test_each_row_uses_the_column_that_it_fills(write, read):
@@ -109,9 +110,10 @@ def test_an_unknown_caption_column_gets_a_notice(write, read):
 @pytest.mark.parametrize(
     ("cells", "labels", "class_count", "notices"),
     [
-        (["10", "02", "2.0", ""], ["10", "2", "2", None], 11, 0),
+        (["1.0E+01", "02", "2.0", ""], ["10", "2", "2", None], 11, 0),
         (["cat", "NA"], ["cat", "NA"], None, 0),
         (["1", "cat"], ["1", "cat"], None, 1),
+        (["1", "1.5"], ["1", "1.5"], None, 1),
         (["1", "-1"], ["1", "-1"], None, 1),
         (["1", "9999999999"], ["1", "9999999999"], None, 1),
     ],

@@ -1,13 +1,12 @@
 """Folders of pictures and videos: a subfolder names a class, and a text file beside a sample is its caption."""
 
 import os
-import unicodedata
 from pathlib import Path
 
 from halation.data.readers.captions import READ_LIMIT, text_captions
 from halation.data.readers.rows import TABLE_SUFFIXES
 from halation.data.readers.text import Unusable, read_bytes
-from halation.data.readers.walk import entries, stem, suffix, top_folder
+from halation.data.readers.walk import entries, pairing_key, stem, suffix, top_folder
 from halation.data.records import Listing, Note, Record
 from halation.media.source import Source
 
@@ -57,8 +56,3 @@ def add_files(listing: Listing, root: Path, files: list[str]) -> None:
         listing.records.append(Record(Source(path), captions, top_folder(name)))
     orphans = (name for name in texts if name not in paired)
     listing.skipped += [Note(str(root / name), "is the caption of no picture or video beside it") for name in orphans]
-
-
-def pairing_key(name: str) -> str:
-    """macOS stores an accent as a character of its own, and most other systems do not."""
-    return unicodedata.normalize("NFC", name)

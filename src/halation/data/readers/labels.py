@@ -10,12 +10,15 @@ from halation.data.records import Listing, Note
 
 MAX_CLASS_ID = 65_535  # The model has an embedding for every id up to the largest.
 
-_WHOLE = re.compile(r"([+-]?[0-9]{1,18})(?:[.,]0{1,2})?")  # A column with a gap is saved as 3.0.
+# Spreadsheets and data frames also save 3 as 3.0, 3,00 or 3E+00. "3,000" is ambiguous, and is left as a name.
+_NUMBER = re.compile(r"[+-]?\d{1,15}([.,]\d{1,2})?|\d(\.\d+)?[eE]\+\d\d")
 
 
 def whole_number(value: object) -> int | None:
-    match = _WHOLE.fullmatch(str(value).strip()) if isinstance(value, str | int | float) else None
-    return int(match[1]) if match else None
+    if not isinstance(value, str | int | float) or not _NUMBER.fullmatch(text := str(value).strip()):
+        return None
+    number = float(text.replace(",", "."))
+    return int(number) if number.is_integer() else None
 
 
 def clean_label(value: object) -> str | None:

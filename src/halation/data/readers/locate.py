@@ -3,10 +3,10 @@
 import os
 import re
 import reprlib
-import unicodedata
 from pathlib import Path
 
 from halation.data.readers.text import Unusable
+from halation.data.readers.walk import pairing_key
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://|data:[a-z]+/", re.IGNORECASE)
 _DRIVE = re.compile(r"[a-z]:[\\/]|\\\\", re.IGNORECASE)
@@ -40,6 +40,7 @@ class Locator:
     """Lists each folder once, so that the cost is linear in the rows."""
 
     def __init__(self) -> None:
+        self.recased: list[Path] = []  # files that were found under a name in another case
         self._folders: dict[Path, _Folder] = {}
         self._as_written: dict[tuple[Path, str], _Folder] = {}
 
@@ -48,14 +49,18 @@ class Locator:
         first = None
         for text in map(_path_text, cells):
             for base in bases:
-                written, slash, name = text.rpartition("/")
-                folder = self._descend(base, written + slash)
-                name = folder.spell(name)
+                parent, slash, written = text.rpartition("/")
+                folder = self._descend(base, parent + slash)
+                name = folder.spell(written)
                 if name in folder.names:
+                    if pairing_key(written) != pairing_key(name):
+                        self.recased.append(folder.path / name)
                     return folder.path / name
                 first = first or folder.path / name
         if first is None:
             raise Unusable("names no file")
+        if not first.suffix:  # A row of totals is no sample, and its label is no class.
+            raise Unusable(f"names {reprlib.repr(first.name)}, which is not a file and has no extension")
         return first
 
     def identity(self, path: Path) -> tuple[str, str]:
@@ -80,7 +85,7 @@ class Locator:
 
 
 def _loose(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+    return pairing_key(name).casefold()
 
 
 def _path_text(cell: object) -> str:

@@ -4,9 +4,8 @@ from pathlib import Path
 
 from halation.data.readers import columns
 from halation.data.readers.captions import READ_LIMIT, captions_in, json_fields
-from halation.data.readers.folder import pairing_key
 from halation.data.readers.text import Unusable, read_bytes
-from halation.data.readers.walk import stem, suffix, top_folder
+from halation.data.readers.walk import pairing_key, stem, suffix, top_folder
 from halation.data.records import Listing, Note, Record
 from halation.media.source import Source
 

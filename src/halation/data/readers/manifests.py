@@ -110,6 +110,9 @@ def _read_rows(tables: list[Table], locator: Locator) -> Listing:
             else:
                 seen.add(sample)
                 listing.records.append(record)
+    listing.notices += [
+        Note(str(file), "is taken for a row that spells it in another case") for file in locator.recased
+    ]
     return listing
 
 

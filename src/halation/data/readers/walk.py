@@ -1,5 +1,6 @@
 """The files of a dataset's folder, in the order that fixes the order of its samples."""
 
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -46,6 +47,11 @@ def stem(name: str) -> str:
     """A relative path less its last suffix."""
     dot = name.rfind(".")
     return name[:dot] if dot > name.rfind("/") else name
+
+
+def pairing_key(name: str) -> str:
+    """macOS stores an accent as a character of its own, and most other systems do not."""
+    return unicodedata.normalize("NFC", name)
 
 
 def top_folder(name: str) -> str | None:
