@@ -15,7 +15,7 @@ from oracles import WideAccumulation, diffusers_decode, diffusers_encode, random
 from timing import full_size_vae, peer_vae
 
 import halation
-from halation.data.batches import to_pixels
+from halation.data.pixels import to_pixels
 from halation.geometry import parse_size
 from halation.tokenizer import WanTokenizer
 from halation.tokenizer.tuned.kernels import TunedKernels

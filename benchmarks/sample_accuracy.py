@@ -16,7 +16,7 @@ from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from sklearn.svm import SVC
 
-from halation.data.idx import find_idx_images, read_idx
+from halation.data.readers import list_records
 
 MAX_REAL_PICTURES = 12_500
 
@@ -26,8 +26,8 @@ def real_pictures(idx_folder):
     if idx_folder is None:
         digits = load_digits()
         return digits.images / 16, digits.target
-    dataset = read_idx(find_idx_images(idx_folder))
-    return dataset.images[:MAX_REAL_PICTURES] / 255, dataset.labels[:MAX_REAL_PICTURES]
+    records = list_records(idx_folder).records[:MAX_REAL_PICTURES]
+    return np.stack([record.picture for record in records]) / 255, np.array([int(record.label) for record in records])
 
 
 def generated_pictures(run, size, each):

@@ -9,9 +9,14 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
+from media.samples import write_video
 from PIL import Image
 from safetensors.torch import load_file
+from typer.testing import CliRunner
+
+from halation.cli import app
 
 
 def write_class_folders(root, classes=("ant", "bee", "cat"), each=14):
@@ -23,6 +28,25 @@ def write_class_folders(root, classes=("ant", "bee", "cat"), each=14):
             picture = random.integers(0, 80, (32, 32, 3), np.uint8)
             picture[..., index % 3] += 170
             Image.fromarray(picture).save(root / name / f"{number}.png")
+    return root
+
+
+def drifting(count, width=64, height=32, seed=0):
+    """Coloured blocks that move a pixel a frame, so that no two frames or windows are alike."""
+    blocks = np.random.default_rng(seed).integers(0, 256, (height // 8, width // 8, 3), np.uint8)
+    return [np.roll(blocks.repeat(8, 0).repeat(8, 1), frame, axis=1) for frame in range(count)]
+
+
+def write_captioned_clips(root):
+    """At 16 frames a second."""
+    root.mkdir(exist_ok=True)
+    for seed, (name, frames, width, sound_s) in enumerate(
+        [("long", 40, 64, 0), ("loud", 20, 64, 2), ("short", 7, 64, 0), ("square", 12, 32, 0), ("wide", 9, 64, 0)]
+    ):
+        write_video(root / f"{name}.mp4", drifting(frames, width, seed=seed), sound_s=sound_s)
+        (root / f"{name}.txt").write_text(f"A {name} clip" + "!" * seed)
+    Image.fromarray(drifting(1, seed=9)[0]).save(root / "still.png")
+    (root / "still.txt").write_text("A picture")
     return root
 
 
@@ -59,8 +83,22 @@ def assert_same_run(run, expected):
     torch.testing.assert_close(saved_tensors(run), saved_tensors(expected), rtol=0, atol=0)
 
 
+def assert_close_losses(run, expected, tolerance):
+    keys = {key for row in metric_rows(expected) for key in row if key.startswith(("train/", "val/"))}
+    assert {"train/loss", "train/grad_norm"} <= keys
+    for key in keys:
+        assert metric(run, key) == pytest.approx(metric(expected, key), rel=tolerance), key
+
+
 def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
+
+
+def invoke(*arguments):
+    """The command line in this process. Gives its standard output."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
 
 
 def start_halation(*arguments, env=(), **options):

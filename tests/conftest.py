@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from builders import write_class_folders
+from builders import write_captioned_clips, write_class_folders
 from hypothesis import settings
 from oracles import diffusers_vae
 
@@ -65,6 +65,38 @@ def config_path(tmp_path_factory, tokenizer_path, pictures):
     path = tmp_path_factory.mktemp("config") / "config.yaml"
     path.write_text(yaml.safe_dump(config))
     return path
+
+
+@pytest.fixture(scope="session")
+def clips(tmp_path_factory):
+    return write_captioned_clips(tmp_path_factory.mktemp("clips"))
+
+
+@pytest.fixture(scope="session")
+def mot_config_path(config_path, clips):
+    """Pictures and clips of two buckets and three lengths, some with sound."""
+    config = yaml.safe_load(config_path.read_text())
+    config["data"] = {"path": str(clips), "size": "32x16,24x24", "frames": 9, "global_batch_size": 4, "held_out": 1}
+    config["model"] = {
+        "kind": "mot",
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 16,
+        "intermediate_size": 32,
+    }
+    config["trainer"] |= {"max_iter": 4, "save_iter": 2, "validation_iter": 2}
+    (path := config_path.with_name("mot.yaml")).write_text(yaml.safe_dump(config))
+    return path
+
+
+@pytest.fixture
+def train_mot(mot_config_path, run):
+    def train_mot(*overrides, callbacks=(), run=run):
+        return halation.train(mot_config_path, [f"job.path_local={run}", *overrides], callbacks)
+
+    return train_mot
 
 
 @pytest.fixture

@@ -79,3 +79,30 @@ class KillWorker(Callback):
     def on_training_step_end(self, model, data_batch, output_batch, loss, iteration):
         if iteration == 2:
             multiprocessing.active_children()[0].kill()
+
+
+class Once(Callback):
+    """On one rank and in one attempt, which leaves `mark`: a signal or an error in mid-step, or SIGKILL on opening a file."""
+
+    def __init__(self, mark, rank, step=None, signal_name=None, opening=None):
+        self.mark, self.rank, self.step, self.signal_name, self.opening = Path(mark), rank, step, signal_name, opening
+
+    def is_due(self):
+        if self.trainer.rank != self.rank or self.mark.exists():
+            return False
+        self.mark.touch()
+        return True
+
+    def on_train_start(self, model, iteration):
+        def audit(event, arguments):
+            if event == "open" and str(arguments[0]).endswith(self.opening) and self.is_due():
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        if self.opening:
+            sys.addaudithook(audit)
+
+    def on_training_step_start(self, model, data_batch, iteration):
+        if iteration + 1 == self.step and self.is_due():
+            if not self.signal_name:
+                raise OSError(f"a fault of rank {self.rank}")
+            os.kill(os.getpid(), signal.Signals[self.signal_name])

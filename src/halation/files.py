@@ -39,16 +39,16 @@ def atomic(path: Path, *, shared: bool = False) -> Iterator[Path]:
         try:
             yield scratch
             for written in (*(scratch.iterdir() if scratch.is_dir() else ()), scratch):
-                _sync(written)
+                sync(written)
             scratch.replace(path)
-            _sync(path.parent)
+            sync(path.parent)
         finally:
             _delete(scratch)
 
 
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+        scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def remove(path: Path) -> None:
@@ -73,7 +73,7 @@ def _delete(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

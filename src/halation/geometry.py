@@ -35,7 +35,7 @@ def parse_size(text: str) -> Size:
 
 def parse_resolutions(resolutions: Iterable[str | int]) -> list[Size]:
     """Sizes, each once, from sizes and from tiers, which stand for their aspect-ratio buckets."""
-    texts = [str(text) for text in ([resolutions] if isinstance(resolutions, str | int) else resolutions)]
+    texts = [str(text).strip() for text in ([resolutions] if isinstance(resolutions, str | int) else resolutions)]
     if unknown := [text for text in texts if text.isdigit() and text not in TIERS]:
         raise HalationError(f"{unknown[0]} is not a tier; use one of {', '.join(TIERS)}, or WIDTHxHEIGHT")
     if not texts:

@@ -1,5 +1,6 @@
 """Progress on standard error: a bar on a terminal, plain lines in a log."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,10 +13,18 @@ _SECONDS_BETWEEN_LINES = 15
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+def is_first_rank() -> bool:
+    """Under torchrun, only the first rank reports progress."""
+    return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
+
+
 @contextmanager
 def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
     """Yield the function to call after each unit of work."""
     columns = (TextColumn(label, markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    if not is_first_rank():
+        yield lambda: None
+        return
     if console.is_terminal:
         with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
             task = bar.add_task(label, total=total, completed=done)
@@ -32,3 +41,8 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[], Non
             console.print(f"{label}: {done}/{total}")
 
     yield advance
+
+
+def printable(text: str) -> str:
+    """With an escape for each byte of a file's name that is not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()

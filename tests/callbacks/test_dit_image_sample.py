@@ -6,7 +6,7 @@ from PIL import Image
 
 from halation import HalationError
 from halation.callbacks import DiTImageSampleCallback
-from halation.jobs.sample import load_model
+from halation.jobs.saved import load_model
 
 
 @pytest.mark.parametrize(("is_ema", "name"), [(True, "ema"), (False, "reg")])

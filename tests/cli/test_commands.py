@@ -5,22 +5,14 @@ import sys
 import numpy as np
 import pytest
 import torch
-from builders import run_halation
+from builders import invoke, run_halation
 from diffusers import AutoencoderKLWan
 from media.samples import ramp, write_video
 from oracles import diffusers_encode, diffusers_vae, relative_error
 from PIL import Image
-from typer.testing import CliRunner
 
 from halation import HalationError, load_tokenizer, read_clip
-from halation.cli import app
-from halation.data.batches import to_pixels
-
-
-def invoke(*arguments):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result.stdout
+from halation.data.pixels import to_pixels
 
 
 def read(path):

@@ -1,23 +1,33 @@
-from pathlib import Path
+import shutil
 
+import numpy as np
 import pytest
 import torch
-from builders import write_class_folders
+from builders import assert_same_run, metric, write_class_folders
 from hypothesis import given
 from hypothesis import strategies as st
 from media.samples import cut
 
-from halation import HalationError
-from halation.data.batches import Batches
-from halation.data.config import DataConfig
-from halation.data.layouts import open_dataset
+from halation import HalationError, read_clip
+from halation.callbacks import Callback
 from halation.data.order import SampleOrder
 
 
-def load(folder, accumulation=1, workers=0, start=0):
-    config = DataConfig(path=str(folder), size="32x32", global_batch_size=4, num_workers=workers)
-    batches = list(Batches(open_dataset(folder, True), config, 0, accumulation, torch.device("cpu")).training(start, 6))
-    return {key: torch.cat([torch.as_tensor(batch[key]) for batch in batches]) for key in ("pixels", "labels", "seeds")}
+class Watch(Callback):
+    """Keeps every micro-batch, and cuts files once the scan has found them sound."""
+
+    def __init__(self, spoil=()):
+        self.batches, self.spoil = [], spoil
+
+    def on_train_start(self, model, iteration):
+        for path in self.spoil:
+            cut(path, 0.5)
+
+    def on_training_step_start(self, model, data_batch, iteration):
+        self.batches.append(data_batch)
+
+    def all(self, key):
+        return [value for batch in self.batches for value in batch[key]]
 
 
 @given(samples=st.integers(4, 40), held_out=st.integers(0, 3), batch=st.integers(1, 50), seed=st.integers(0, 2**63 - 1))
@@ -37,33 +47,52 @@ def test_the_seed_and_the_epoch_change_the_order_but_not_the_split():
     assert len({tuple(index for index, _ in draws) for draws in (one.draws(0), one.draws(1), other.draws(0))}) == 3
 
 
-def test_pixels_and_labels_belong_together(pictures):
-    loaded = load(pictures)
-    assert loaded["pixels"].shape == (24, 3, 1, 32, 32) and loaded["pixels"].min() == -1
-    assert torch.equal(loaded["pixels"].mean((2, 3, 4)).argmax(1), loaded["labels"])
+def test_pixels_and_labels_belong_together(train):
+    train("trainer.max_iter=2", callbacks=[watch := Watch()])
+    pixels = watch.batches[0]["pixels"]
+    assert pixels.shape == (8, 3, 1, 32, 32) and pixels.min() == -1
+    assert torch.equal(pixels.mean((2, 3, 4)).argmax(1), watch.batches[0]["labels"])
 
 
-def test_a_file_that_fails_to_decode_is_named_and_replaced_repeatably(tmp_path, caplog):
-    write_class_folders(tmp_path, each=3)
-    cut(tmp_path / "bee/1.png", 0.5)
-    whole = load(tmp_path)
-    assert caplog.text.count("bee/1.png") == 1
-    assert torch.equal(whole["pixels"].mean((2, 3, 4)).argmax(1), whole["labels"])
-    later = load(tmp_path, accumulation=2, workers=2, start=2)
-    torch.testing.assert_close(later, {key: values[8:] for key, values in whole.items()}, rtol=0, atol=0)
+def test_a_mixed_batch_holds_windows_of_its_files_with_their_captions_and_sound(train_mot, clips):
+    train_mot("data.held_out=0", "model.sound.enabled=true", "data.num_workers=1", callbacks=[watch := Watch()])
+    assert set(watch.all("names")) == {str(path) for path in clips.iterdir() if path.suffix != ".txt"}
+    for name, pixels, caption, sound in zip(*map(watch.all, ("names", "pixels", "captions", "sounds")), strict=True):
+        frames = ((pixels.movedim(0, -1) + 1) * 127.5).round().numpy()
+        whole = read_clip(name, size=(24, 24) if "square" in name else (32, 16))
+        assert any(np.array_equal(frames, whole[start : start + len(frames)]) for start in range(len(whole)))
+        assert caption == (clips / name).with_suffix(".txt").read_text() and (sound is not None) == ("loud" in name)
 
 
-def test_data_that_is_all_bad_stops_with_a_plain_message(tmp_path):
-    for path in write_class_folders(tmp_path, each=1).glob("*/*"):
-        cut(path, 0.5)
+def test_a_file_that_goes_bad_is_named_and_replaced_repeatably_even_across_a_restart(train, tmp_path, caplog):
+    def run(name, *stages):
+        data = write_class_folders(tmp_path / name, each=3)
+        watch = Watch([data / "bee/1.png"])
+        for overrides in stages:
+            train(f"data.path={data}", "data.held_out=2", *overrides, callbacks=[watch], run=tmp_path / f"{name}-run")
+        return tmp_path / f"{name}-run", watch
+
+    whole, watch = run("whole", ["trainer.max_iter=6"])
+    assert caplog.text.count("bee/1.png") == 1 and len(watch.all("names")) == 6 * 8
+    assert torch.equal(torch.stack(watch.all("pixels")).mean((2, 3, 4)).argmax(1), torch.stack(watch.all("labels")))
+    assert_same_run(run("parts", ["trainer.max_iter=3"], ["trainer.max_iter=6", "data.num_workers=2"])[0], whole)
+
+
+def test_data_that_all_goes_bad_stops_with_a_plain_message(train, tmp_path):
+    data = write_class_folders(tmp_path / "data", each=1)
     with pytest.raises(HalationError, match=r"^20 samples in a row in .* were unreadable"):
-        load(tmp_path, workers=2)
+        train(f"data.path={data}", "data.num_workers=2", callbacks=[Watch(list(data.glob("*/*")))])
 
 
-@pytest.mark.parametrize("held_out", [1, 3])
-def test_a_bad_held_out_file_is_left_out(tmp_path, held_out):
-    dataset = open_dataset(write_class_folders(tmp_path, each=3), True)
-    config = DataConfig(path=str(tmp_path), size="32x32", held_out=held_out)
-    batches = Batches(dataset, config, 0, 1, torch.device("cpu"))
-    cut(Path(dataset.paths[batches.order.held_out[0][0]]), 0.5)
-    assert sum(len(batch["labels"]) for batch in batches.held_out()) == held_out - 1
+def test_a_bad_held_out_file_is_left_out_of_the_mean(train, pictures, tmp_path):
+    data, frozen = shutil.copytree(pictures, tmp_path / "data"), ("optimizer.lr=0", "trainer.max_iter=1")
+    second = sorted(data.glob("*/*"))[SampleOrder(42, 2, 8, 0).held_out[1][0]]
+    first_alone = train("data.held_out=1", *frozen, run=tmp_path / "one")
+    both = train(f"data.path={data}", "data.held_out=2", *frozen, callbacks=[Watch([second])])
+    assert metric(both, "val/loss") == pytest.approx(metric(first_alone, "val/loss"), rel=1e-5)
+
+
+def test_a_dit_trains_on_buckets(train, clips, tmp_path):
+    shutil.copytree(clips, tmp_path / "data/only")
+    train(f"data.path={tmp_path}/data", "data.size=[32x16,32x32]", "trainer.max_iter=1", callbacks=[watch := Watch()])
+    assert {pixels.shape for pixels in watch.all("pixels")} == {(3, 1, 16, 32), (3, 1, 32, 32)}

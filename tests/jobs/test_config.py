@@ -31,6 +31,14 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
         ("data.size=40x32", r"data.size is 40x32.*multiple of 16.*patch_size 2\); use 32x32 or 48x32"),
         ("data.size=big", "data.size: 'big' is not a size"),
         ("data.frames=8", r"data.frames: a clip must have 4n\+1 frames, not 8; use 5 or 9"),
+        ("data.size=[32x32,40x32]", "a bucket of data.size is 40x32"),
+        ("data.size=360", "360 is not a tier"),
+        ("data={cache: latents, crop: random}", "a cache holds fixed windows and crops"),
+        ("data.robot.camera=wrist", "not a LeRobot dataset"),
+        ("model.kind=unet", "kind is one of dit, mot"),
+        ("model.kind=mot", "model.depth: unknown key"),
+        ("parallel.sequence_parallel_size=2", "does not divide the world size 1"),
+        ("callbacks.video_preview.every_n=1", "needs a model that takes text"),
         ("data.frames=5", "a DiT trains on pictures"),
         ("data.held_out=42", "leaves none of the 42 samples"),
         ("trainer.grad_accum_iter=3", "use one of 1, 2, 4, 8"),
@@ -60,7 +68,11 @@ def test_a_mistake_is_named_before_anything_is_written(train, run, override, mes
         (b"job: {}\njob: {}\n", "duplicate key job"),
         (b"job: !!python/object/apply:os.getcwd []\n", "line 1"),
         (b"# caf\xe9\n", "not UTF-8"),
-        (b"job: " + b"[" * 2000 + b"]" * 2000, "cannot read the config"),
+        (b"job: " + b"[" * 2000 + b"]" * 2000, "nests more than 32 levels"),
+        (
+            b"a0: &a0 [1, 1]\n" + b"".join(b"a%d: &a%d [*a%d, *a%d]\n" % (n + 1, n + 1, n, n) for n in range(60)),
+            "10,000",
+        ),
         (b"#" * 2**21, "too large"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -98,7 +110,8 @@ def test_the_examples_are_valid():
     paths = sorted(EXAMPLES.glob("*.yaml"))
     assert paths
     for path in paths:
-        assert len(build_callbacks(load_config(path, ["data.path=pictures"]).callbacks)) == 3
+        config = load_config(path, ["data.path=pictures"])
+        assert len(build_callbacks(config.callbacks)) == len(config.callbacks) > 0
 
 
 def test_the_reference_config_runs_as_written(shared, pictures, run):

@@ -4,9 +4,12 @@ from diffusers import DiTTransformer2DModel
 from oracles import counted_flops, peak_bytes, random_pixels, relative_error
 
 from halation import HalationError, load_tokenizer
+from halation.data.batch import DataFacts
 from halation.geometry import Size
 from halation.models.checkpointing import checkpoint_blocks
 from halation.models.dit import DiTConfig, DiTModel
+from halation.models.dit.network import from_patches
+from halation.parallel.sharding import fill
 
 
 @pytest.fixture
@@ -14,7 +17,10 @@ def build(tokenizer_path):
     def build(mode="none", random=True):
         torch.manual_seed(0)
         config = DiTConfig(hidden_size=32, depth=2, num_heads=2, activation_checkpointing={"mode": mode})
-        model = DiTModel(config, Size(48, 48), 3, load_tokenizer(tokenizer_path), torch.float32)
+        model = DiTModel(
+            config, DataFacts(Size(48, 48), class_names=[*"abc"]), load_tokenizer(tokenizer_path), torch.float32
+        )
+        fill(model.network.to_empty(device="cpu"), model.initial_weights(0))
         for parameter in model.parameters() if random else ():
             torch.nn.init.normal_(parameter, std=0.2)
         checkpoint_blocks(model.network.blocks, config.activation_checkpointing)
@@ -58,14 +64,26 @@ def as_diffusers(ours):
 
 @torch.no_grad()
 def test_the_network_matches_diffusers(build):
-    network = build().network
+    model = build()
     latents, sigma, labels = torch.randn(3, 4, 6, 6), torch.tensor([0.02, 0.5, 1.0]), torch.tensor([0, 2, 3])
-    expected = as_diffusers(network)(latents, 1000 * sigma, labels).sample
-    assert relative_error(network(latents, sigma, labels), expected) < 1e-4
+    expected = as_diffusers(model.network)(latents, 1000 * sigma, labels).sample
+    assert relative_error(model.velocity(latents, sigma, labels), expected) < 1e-4
+
+
+def test_samples_of_different_sizes_get_the_losses_that_they_would_alone(build):
+    model, clips = build(), [torch.randn(4, 1, *size) for size in [(6, 6), (2, 8), (6, 6), (4, 2)]]
+    together = model.training_step({"labels": torch.arange(4) % 3, "seeds": range(4)}, clips)
+    alone = [
+        model.training_step({"labels": torch.tensor([place % 3]), "seeds": [place]}, clip[None])
+        for place, clip in enumerate(clips)
+    ]
+    for key in ("sample_losses", "sigma"):
+        torch.testing.assert_close(together[key], torch.cat([output[key] for output in alone]))
+    assert together["work"].forward_flops == sum(output["work"].forward_flops for output in alone)
 
 
 def test_a_new_network_predicts_zero(build):
-    assert not build(random=False).network(torch.randn(1, 4, 6, 6), torch.ones(1), torch.tensor([1])).any()
+    assert not build(random=False).velocity(torch.randn(1, 4, 6, 6), torch.ones(1), torch.tensor([1])).any()
 
 
 @pytest.mark.parametrize("mode", ["none", "selective", "full"])
@@ -92,7 +110,8 @@ def test_guidance_extrapolates_from_the_null_class(build):
     model, calls = build(), []
     model.network.register_forward_hook(lambda module, inputs, velocity: calls.append((inputs, velocity)))
     image = model.generate_image([1], num_steps=1, cfg_scale=3.0)
-    (noise, _, labels), (conditional, unconditional) = calls[0]
+    ([(noise, _, labels)], _), [patches] = calls[0]
+    conditional, unconditional = from_patches(patches, noise.shape, 2)
     latents = noise[:1] - (unconditional + 3 * (conditional - unconditional))
     assert labels.tolist() == [1, 3]
     torch.testing.assert_close(image, model.tokenizer.decode(latents[:, :, None])[:, :, 0] / 2 + 0.5)
@@ -123,7 +142,7 @@ def test_bad_sampling_arguments(build, arguments, message):
 @pytest.mark.parametrize("mode", ["selective", "full"])
 def test_checkpointing_holds_less_for_the_backward_pass(build, mode):
     def forward(model):
-        return model.network(torch.zeros(64, 4, 6, 6), torch.ones(64), torch.zeros(64, dtype=torch.long))
+        return model.velocity(torch.zeros(64, 4, 6, 6), torch.ones(64), torch.zeros(64, dtype=torch.long))
 
     plain, model = build(), build(mode)
     assert peak_bytes(lambda: forward(model)) < 0.9 * peak_bytes(lambda: forward(plain))

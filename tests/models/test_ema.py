@@ -5,11 +5,11 @@ from halation.models.ema import EMA, EMAConfig, power_exponent
 
 
 def average_of_a_ramp(config, steps):
-    network = torch.nn.Linear(1, 1, bias=False).requires_grad_(False)
-    network.weight.fill_(1000)
+    network = torch.nn.Linear(1, 1, bias=False)
+    network.weight.data.fill_(1000)
     ema = EMA(network, config)
     for step in range(1, steps + 1):
-        network.weight.fill_(step)
+        network.weight.data.fill_(step)
         ema.update(step)
     return network, ema
 
@@ -31,7 +31,7 @@ def test_live_weights_come_back_after_nesting_and_an_exception():
     network, ema = average_of_a_ramp(EMAConfig(decay=0.5), 1)
     with pytest.raises(ZeroDivisionError), ema.applied():
         with ema.applied():
-            assert float(network.weight) == 500.5
-        assert float(network.weight) == 500.5
+            assert network.weight.item() == 500.5
+        assert network.weight.item() == 500.5
         raise ZeroDivisionError
-    assert (float(network.weight), float(ema.weights["weight"])) == (1, 500.5)
+    assert (network.weight.item(), float(ema.weights["weight"])) == (1, 500.5)

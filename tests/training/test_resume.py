@@ -83,8 +83,8 @@ def test_a_run_whose_checkpoints_are_all_damaged_does_not_start_afresh(train, ru
 @pytest.mark.parametrize("name", ["run.json", "checkpoints/step_000000012/checkpoint.json"])
 def test_a_later_format_is_refused(train, run, finished_run, name):
     path = shutil.copytree(finished_run, run) / name
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
-    with pytest.raises(HalationError, match="format version 2"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
+    with pytest.raises(HalationError, match="format version 3"):
         train("trainer.max_iter=20")
 
 

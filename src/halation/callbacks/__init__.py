@@ -4,6 +4,7 @@ from halation.callbacks.compile_tokenizer import AOTCompileTokenizer, CompileTok
 from halation.callbacks.dit_image_sample import DiTImageSampleCallback
 from halation.callbacks.hardware import HardwareTarget
 from halation.callbacks.mfu import MFUCallback
+from halation.callbacks.video_preview import VideoPreviewCallback
 from halation.training.hooks import Callback, EveryN
 
 __all__ = [
@@ -14,4 +15,5 @@ __all__ = [
     "EveryN",
     "HardwareTarget",
     "MFUCallback",
+    "VideoPreviewCallback",
 ]

@@ -5,9 +5,11 @@ import time
 from abc import ABC, abstractmethod
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from halation.data.batches import Batch
+from halation.data.batch import Batch
+from halation.data.pixels import encode_clips
 from halation.devices import require_compiler
 from halation.errors import HalationError
 from halation.geometry import check_size, parse_resolutions
@@ -27,7 +29,7 @@ class _DelayedCompile(Callback, ABC):
         self.enabled, self.compile_after_iterations = enabled, compile_after_iterations
 
     @abstractmethod
-    def _compile(self, tokenizer: WanTokenizer, pixels: Tensor) -> None: ...
+    def _compile(self, tokenizer: WanTokenizer) -> None: ...
 
     def check(self, model: DiffusionModel) -> None:
         if self.enabled:
@@ -47,8 +49,9 @@ class _DelayedCompile(Callback, ABC):
         log.info("Compiling the tokenizer.")
         start = time.perf_counter()
         with self.trainer.clock.phase("compile", occasional=True):
-            self._compile(model.tokenizer, data_batch["pixels"])
-            model.tokenizer.encode(data_batch["pixels"])  # The first use of a shape is slow; keep it out of the step.
+            self._compile(model.tokenizer)
+            if model.sequence.size == 1:  # A rank of a sequence group may hold only some frames of a clip.
+                encode_clips(model.tokenizer, data_batch["pixels"])  # A shape's first use is slow, and is no step's.
         self._compiled = True
         log.info("Compiled the tokenizer in %.0f s.", time.perf_counter() - start)
 
@@ -67,7 +70,7 @@ class CompileTokenizer(_DelayedCompile):
         super().__init__(enabled, compile_after_iterations)
         self.dynamic = dynamic
 
-    def _compile(self, tokenizer: WanTokenizer, pixels: Tensor) -> None:
+    def _compile(self, tokenizer: WanTokenizer) -> None:
         tokenizer.compile(dynamic=self.dynamic, output_dir=self.config.job.path_local)
 
 
@@ -92,11 +95,13 @@ class AOTCompileTokenizer(_DelayedCompile):
             factor = model.tokenizer.spatial_compression_factor
             check_size(size, factor, "one of warmup_resolutions", "the tokenizer's compression")
 
-    def _compile(self, tokenizer: WanTokenizer, pixels: Tensor) -> None:
+    def _compile(self, tokenizer: WanTokenizer) -> None:
+        # From the config, because every rank must name the same buckets.
+        parts = self.config.trainer.grad_accum_iter * (dist.get_world_size() if dist.is_initialized() else 1)
         tokenizer.compile_encode(
             self.warmup_resolutions,
             output_dir=self.config.job.path_local,
-            batch_size=len(pixels),
+            batch_size=max(self.config.data.global_batch_size // parts, 1),
             max_frames=self.config.data.frames,
             timeout_s=self.timeout_s,
         )

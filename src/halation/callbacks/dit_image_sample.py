@@ -7,7 +7,8 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from halation.data.batches import Batch, to_pictures
+from halation.data.batch import Batch
+from halation.data.pixels import to_pictures
 from halation.errors import HalationError
 from halation.media import image_grid, write_png
 from halation.models.base import DiffusionModel, StepOutput
@@ -66,6 +67,8 @@ class DiTImageSampleCallback(EveryN):
                 dit.generate_image(class_ids=class_ids, num_steps=self.num_steps, cfg_scale=scale, seed=seeds)
                 for scale in self.cfg_scales
             ]
+        if trainer.rank:
+            return
         grid = image_grid(to_pictures(torch.stack(rows)))
         write_png(trainer.run.samples / f"{weights}_{iteration:09d}.png", grid)
         caption = (

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from halation.callbacks.hardware import HardwareTarget, find_target
-from halation.data.batches import Batch
+from halation.data.batch import Batch
 from halation.devices import computes_in
 from halation.errors import HalationError
 from halation.flops import Work
@@ -45,7 +45,8 @@ class MFUCallback(EveryN):
 
     def on_train_start(self, model: DiffusionModel, iteration: int = 0) -> None:
         # Rate the run against the fastest arithmetic that any counted part of it uses.
-        used = [model.precision, model.tokenizer.compute_dtype] if self.include_vae_encoder else [model.precision]
+        encodes = self.include_vae_encoder and not self.config.data.cache
+        used = [model.precision, model.tokenizer.compute_dtype] if encodes else [model.precision]
         dtypes = [dtype if computes_in(dtype, model.device) else torch.float32 for dtype in used]
         self._target = self.hardware_target or find_target(model.device, min(dtypes, key=lambda dtype: dtype.itemsize))
         log.info("MFU is measured against %s: %.4g TFLOPS.", self._target.name, self._target.peak_tflops)
@@ -96,6 +97,7 @@ class MFUCallback(EveryN):
                     "mfu/achieved_tflops_per_gpu": model_flops / seconds / 1e12,
                     f"mfu/{self._target.name}": model_flops / seconds / peak,
                     "mfu/vae_flops_percentage": 100 * vae_flops / model_flops if model_flops else 0,
+                    **({"mfu/imbalance": float(by_rank[:, 4].max()) / hardware_flops} if len(by_rank) > 1 else {}),
                     f"hfu/{self._target.name}": hardware_flops / seconds / peak,
                     **{f"time/{name}": share / sum(spent.values()) for name, share in spent.items()},
                 }

@@ -5,9 +5,9 @@ import sys
 
 import typer
 
-from halation.cli import demo, fit_tokenizer, sample, train
+from halation.cli import data, decode, demo, encode, fit_tokenizer, halo, sample, train
 from halation.errors import HalationError
-from halation.terminal import console
+from halation.terminal import console, is_first_rank
 
 app = typer.Typer(
     help="Train diffusion transformers on a fast, exact Wan video tokenizer.",
@@ -16,7 +16,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo.demo, train.train, sample.sample, fit_tokenizer.fit_tokenizer):
+for command in (
+    demo.demo,
+    data.data,
+    train.train,
+    sample.sample,
+    encode.encode,
+    decode.decode,
+    fit_tokenizer.fit_tokenizer,
+    halo.halo,
+):
     app.command()(command)
 
 
@@ -29,7 +38,7 @@ class _ConsoleHandler(logging.Handler):
 
 def main() -> None:
     log = logging.getLogger("halation")
-    log.setLevel(logging.INFO)
+    log.setLevel(logging.INFO if is_first_rank() else logging.WARNING)
     log.addHandler(_ConsoleHandler())
     log.propagate = False
     try:

@@ -3,17 +3,19 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
+from halation.cli.options import Fps
 from halation.geometry import VAEShape, parse_size
 
 
 def fit_tokenizer(
-    path: Annotated[Path, Argument(help="A folder of pictures and videos at any depth, or of IDX files.")],
+    path: Annotated[Path, Argument(help="A dataset of any layout.")],
     out: Annotated[Path, Option(help="A new folder for the tokenizer.")],
     version: Annotated[Literal["2.1", "2.2"], Option(help="Wan 2.1 compresses space by 8, and 2.2 by 16.")] = "2.1",
     width: Annotated[int, Option(min=2, help="Channels in the first stage.")] = 16,
     latent_channels: Annotated[int, Option(min=1)] = 8,
     size: Annotated[str, Option(help="The WIDTHxHEIGHT to fit at.")] = "32x32",
     frames: Annotated[int, Option(help="The length of a video window, 4n+1.")] = 9,
+    fps: Fps = None,
     steps: Annotated[int, Option(min=1)] = 500,
     batch_size: Annotated[int, Option(min=1, help="Frames in a step.")] = 18,
     lr: float = 3e-3,
@@ -24,6 +26,6 @@ def fit_tokenizer(
 
     shape = VAEShape(version, width, width, latent_channels)
     psnr = fit_tokenizer(
-        path, out, shape, parse_size(size), frames=frames, steps=steps, batch_size=batch_size, lr=lr, seed=seed
+        path, out, shape, parse_size(size), frames=frames, fps=fps, steps=steps, batch_size=batch_size, lr=lr, seed=seed
     )
     print(f"The tokenizer is in {out}. It gives its training data back at {psnr:.1f} dB PSNR.")

@@ -4,25 +4,40 @@ from typing import Annotated
 from typer import Argument, Option
 
 from halation.errors import HalationError
+from halation.geometry import parse_size
+
+_TASKS = "text_to_image, text_to_video, image_to_video, forward_dynamics, inverse_dynamics or policy"
 
 
 def sample(
     run: Annotated[Path, Argument(help="A run folder.")],
-    out: Annotated[Path, Option(help="The folder for <class id>_<k>.png.")],
-    class_ids: Annotated[str | None, Option(help="Such as 0,1. Every class by default.")] = None,
-    num: Annotated[int, Option(min=1, help="Pictures for each class.")] = 4,
+    out: Annotated[Path, Option(help="The folder for <class id>_<k>.png, or for <k>.mp4, .png and .json.")],
+    class_ids: Annotated[str | None, Option(help="For a DiT, such as 0,1. Every class by default.")] = None,
+    prompt: Annotated[str | None, Option(help="For an OmniMoT, as are the next six.")] = None,
+    task: Annotated[str | None, Option(help=f"{_TASKS}. By default, what the other options imply.")] = None,
+    source: Annotated[Path | None, Option("--input", help="A picture or video that gives the known frames.")] = None,
+    actions: Annotated[Path | None, Option(help="A JSON file of actions, for forward dynamics.")] = None,
+    size: Annotated[str | None, Option(help="WIDTHxHEIGHT. This and the next two default to the data's.")] = None,
+    frames: Annotated[int | None, Option(min=1, help="4n+1.")] = None,
+    fps: float | None = None,
+    num: Annotated[int | None, Option(min=1, help="By default 4 for each class, or 1 for a prompt.")] = None,
     cfg_scale: Annotated[float, Option(help="Guidance; 1 for none.")] = 1.5,
     num_steps: Annotated[int, Option(min=1, help="Euler steps.")] = 50,
     seed: Annotated[int, Option(min=0)] = 0,
     ema: Annotated[bool, Option(help="Use the averaged weights, where the run has them.")] = True,
     tokenizer: Annotated[str | None, Option(help="The run's tokenizer, if it has moved.")] = None,
 ) -> None:
-    """Write pictures from a run's newest checkpoint."""
+    """Write pictures, video or actions from a run's newest checkpoint."""
     try:
         ids = None if class_ids is None else [int(part) for part in class_ids.split(",")]
     except ValueError:
         raise HalationError(f"--class-ids takes numbers with commas between, such as 0,1, not {class_ids!r}") from None
-    from halation.jobs.sample import load_model, write_samples
+    from halation.jobs.sample import sample_run
+    from halation.jobs.sample_clips import Request
+    from halation.jobs.saved import load_model
 
-    count = write_samples(load_model(run, tokenizer, ema), out, ids, num, cfg_scale, num_steps, seed)
-    print(f"Wrote {count} pictures to {out}")
+    request = Request(
+        task and task.replace("-", "_"), prompt, source, actions, parse_size(size) if size else None, frames, fps
+    )
+    made = sample_run(load_model(run, tokenizer, ema), out, ids, request, num, cfg_scale, num_steps, seed)
+    print(f"Wrote {made} to {out}")

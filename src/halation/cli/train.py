@@ -3,6 +3,8 @@ from typing import Annotated
 
 from typer import Argument
 
+from halation.terminal import is_first_rank
+
 
 def train(
     config: Annotated[Path, Argument(help="A YAML file.")],
@@ -11,4 +13,6 @@ def train(
     """Train, or resume when the run folder holds a checkpoint."""
     from halation.jobs.train import train
 
-    print(f"The run is in {train(config, overrides or ())}")
+    run = train(config, overrides or ())
+    if is_first_rank():
+        print(f"The run is in {run}")

@@ -1,81 +1,37 @@
-"""Micro-batches, read ahead by worker processes."""
+"""A rank's micro-batches, read ahead by worker processes."""
 
-import logging
 import signal
-from collections.abc import Generator, Iterator
-from typing import Any, TypedDict
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
-import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.utils import data
 
-from halation.data.config import DataConfig
+from halation.data.batch import Batch, Cost, SampleShape
 from halation.data.dataset import Dataset
-from halation.data.order import Draw, SampleOrder
+from halation.data.facts import shape_of
+from halation.data.latents import Clip, MicroBatch
+from halation.data.loading import Job, Loaded, Loader, Slot
+from halation.data.order import SampleOrder
+from halation.data.packing import pack
+from halation.data.pixels import to_pixels
 from halation.errors import HalationError
-
-_MAX_BAD_IN_A_ROW = 20
-
-_Loaded = tuple[Tensor, Tensor, list[int]]  # uint8 clips, labels, seeds
-
-log = logging.getLogger(__name__)
+from halation.parallel.sequence import SequenceGroup
 
 
-class Batch(TypedDict):
-    pixels: Tensor  # float32 [B,3,T,H,W] in [-1, 1]
-    labels: Tensor  # [B]
-    seeds: list[int]  # the only source of each sample's random numbers
+@dataclass(frozen=True)
+class Sharing:
+    """How a step's samples are shared out. None of it changes the losses."""
 
-
-def to_pixels(clips: Tensor) -> Tensor:
-    """uint8 [B,T,H,W,3] as the tokenizer takes it."""
-    return clips.movedim(-1, 1) / 127.5 - 1
-
-
-def to_pictures(images: Tensor) -> np.ndarray:
-    """[...,3,H,W] in [0, 1] as uint8 [...,H,W,3]."""
-    return (images.float() * 255).round().clamp(0, 255).to(torch.uint8).movedim(-3, -1).cpu().numpy()
-
-
-class _Reader(data.Dataset):
-    def __init__(self, dataset: Dataset, config: DataConfig) -> None:
-        self._dataset, self._config = dataset, config
-        self._reported: set[int] = set()
-
-    def read(self, index: int) -> np.ndarray | None:
-        """Some damage shows only on decoding. It is reported once."""
-        try:
-            return self._dataset.read(index, self._config.size, self._config.frames)
-        except HalationError as error:
-            if index not in self._reported:
-                self._reported.add(index)
-                log.warning("Leaving out a sample: %s", error)
-            return None
-
-    def collate(self, samples: list[tuple[int, int, np.ndarray]]) -> _Loaded:
-        indices, seeds, clips = zip(*samples, strict=True)
-        return torch.from_numpy(np.stack(clips)), torch.from_numpy(self._dataset.labels[list(indices)]), list(seeds)
-
-
-class _TrainingReader(_Reader):
-    def __init__(self, dataset: Dataset, config: DataConfig, spares: np.ndarray) -> None:
-        super().__init__(dataset, config)
-        self._spares = spares
-
-    def __getitem__(self, draws: list[Draw]) -> _Loaded | HalationError:
-        samples = []
-        for index, seed in draws:
-            for attempt in range(_MAX_BAD_IN_A_ROW):
-                if (clip := self.read(index)) is not None:
-                    samples.append((index, seed, clip))
-                    break
-                # The seed picks the stand-in, so a resumed run picks the same one.
-                index = int(np.random.default_rng([seed, attempt]).choice(self._spares))
-            else:
-                # Raised in a worker, it would reach the user wrapped in a traceback.
-                return HalationError(f"{_MAX_BAD_IN_A_ROW} samples in a row in {self._config.path} were unreadable")
-        return self.collate(samples)
+    cost: Callable[[SampleShape], Cost]
+    token_budget: int | None = None
+    micro_batches: int = 1  # the least, on each rank
+    rank: int = 0  # among the ranks, or the sequence groups, that take different samples
+    ranks: int = 1
+    sequence: SequenceGroup = field(default_factory=SequenceGroup)
 
 
 def _outlive_signals(worker: int) -> None:
@@ -96,50 +52,92 @@ def _end_workers(iterator: Any) -> None:
 
 class Batches:
     def __init__(
-        self, dataset: Dataset, config: DataConfig, seed: int, accumulation: int, device: torch.device
+        self, dataset: Dataset, order: SampleOrder, loader: Loader, sharing: Sharing, workers: int, device: torch.device
     ) -> None:
-        total = config.global_batch_size
-        if total % accumulation:
-            divisors = ", ".join(str(count) for count in range(1, total + 1) if total % count == 0)
-            raise HalationError(
-                f"trainer.grad_accum_iter is {accumulation}, which does not divide data.global_batch_size {total}; "
-                f"use one of {divisors}"
-            )
-        self.dataset = dataset
-        self.order = SampleOrder(len(dataset), config.held_out, total, seed)
-        self._config, self._device, self._micro_batch = config, device, total // accumulation
-        self._held_out_reader = _Reader(dataset, config)
+        self.dataset, self.order = dataset, order
+        self._loader, self._sharing, self._workers, self._device = loader, sharing, workers, device
+        # Every sample is costed now, so that one that the model cannot take stops the run at its start.
+        self._costs = [
+            max(sharing.cost(shape_of(sample, caption)) for caption in sample.record.captions or ("",))
+            for sample in dataset.samples
+        ]
 
-    def training(self, start: int, stop: int) -> Generator[Batch]:
+    def training(self, start: int, stop: int) -> Generator[MicroBatch]:
         """The micro-batches of steps `start` to `stop`. Close it to end the workers."""
+        steps = ([Slot(*draw) for draw in self.order.draws(step)] for step in range(start, stop))
         loader = data.DataLoader(
-            _TrainingReader(self.dataset, self._config, self.order.training),
+            self._loader,
             batch_size=None,
-            sampler=(part for step in range(start, stop) for part in self._split(self.order.draws(step))),
-            num_workers=self._config.num_workers,
+            sampler=(job for slots in steps for job in self._jobs(slots)),
+            collate_fn=_unchanged,
+            num_workers=self._workers,
             pin_memory=self._device.type == "cuda",
             worker_init_fn=_outlive_signals,
             generator=torch.Generator(),  # or it would draw from the global one
         )
         iterator = iter(loader)
         try:
-            for loaded in iterator:
-                if isinstance(loaded, HalationError):
-                    raise loaded
-                yield self._to_device(loaded)
+            yield from map(self._finish, iterator)
         finally:
             _end_workers(iterator)
 
-    def held_out(self) -> Iterator[Batch]:
-        reader = self._held_out_reader
-        for draws in self._split(self.order.held_out):
-            if samples := [(index, seed, clip) for index, seed in draws if (clip := reader.read(index)) is not None]:
-                yield self._to_device(reader.collate(samples))
+    def held_out(self) -> Iterator[MicroBatch]:
+        draws, batch_size = self.order.held_out, self.order.batch_size
+        for start in range(0, len(draws), batch_size):
+            slots = [Slot(*draw) for draw in draws[start : start + batch_size]]
+            slots += [slots[0]._replace(counts=False)] * (-len(slots) % self._sharing.ranks)
+            for job in self._jobs(slots):
+                yield self._finish(self._loader[job])
 
-    def _split(self, draws: list[Draw]) -> list[list[Draw]]:
-        return [draws[start : start + self._micro_batch] for start in range(0, len(draws), self._micro_batch)]
+    def _jobs(self, slots: list[Slot]) -> list[Job]:
+        share = self._sharing
+        costs = [self._costs[slot.index] for slot in slots]
+        packs = pack(costs, share.ranks, share.micro_batches, share.token_budget)[share.rank]
+        return [Job([slots[place] for place in places], places is packs[-1]) for places in packs]
 
-    def _to_device(self, loaded: _Loaded) -> Batch:
-        clips, labels, seeds = loaded
-        pixels = to_pixels(clips.to(self._device, non_blocking=True))
-        return Batch(pixels=pixels, labels=labels.to(self._device, non_blocking=True), seeds=seeds)
+    def _finish(self, result: Loaded | HalationError) -> MicroBatch:
+        loaded = self._agreed(result)
+        slots, samples = loaded.job.slots, [self.dataset.samples[index] for index in loaded.indices]
+        cached = iter(self._moved(loaded.latents))
+        clips = self._moved(loaded.clips)
+        batch = Batch(
+            pixels=to_pixels(clips) if isinstance(clips, Tensor) else [to_pixels(clip) for clip in clips],
+            labels=self._moved(torch.from_numpy(self.dataset.labels[loaded.indices])),
+            seeds=[slot.seed for slot in slots],
+            names=[sample.name for sample in samples],
+            captions=loaded.captions,
+            fps=[sample.fps for sample in samples],
+            actions=self._moved(loaded.actions),
+            sounds=self._moved(loaded.sounds),
+        )
+        shapes = [
+            Clip(sample.size, sample.frames, next(cached) if slot.cached else None)
+            for slot, sample in zip(slots, samples, strict=True)
+        ]
+        return MicroBatch(batch, shapes, [slot.counts and not slot.attempt for slot in slots], loaded.job.ends_step)
+
+    def _agreed(self, loaded: Loaded | HalationError) -> Loaded:
+        """The ranks of a sequence group read different frames, so only one of them may have met a file's damage."""
+        while not isinstance(loaded, HalationError):
+            slots, group = loaded.job.slots, self._sharing.sequence.group
+            if group is None:
+                return loaded
+            mine = torch.tensor([[slot.attempt, not slot.cached] for slot in slots], device=self._device)
+            bounds = torch.stack([mine, -mine])
+            dist.all_reduce(bounds, dist.ReduceOp.MAX, group)
+            if torch.equal(bounds[0], -bounds[1]):
+                return loaded
+            if not torch.equal(bounds[0], mine):
+                furthest = zip(slots, bounds[0].tolist(), strict=True)
+                slots = [slot._replace(attempt=attempt, cached=not live) for slot, (attempt, live) in furthest]
+                loaded = self._loader[loaded.job._replace(slots=slots)]
+        raise loaded
+
+    def _moved(self, values: Any) -> Any:
+        if isinstance(values, Tensor):
+            return values.to(self._device, non_blocking=True)
+        return values and [self._moved(value) for value in values]
+
+
+def _unchanged(loaded: Any) -> Any:
+    return loaded

@@ -1,23 +1,130 @@
-"""What every dataset layout gives."""
+"""A dataset: the records of any layout, probed, framed and numbered, with the reason for all that is left out."""
 
-from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from halation.geometry import Size
+from halation.data.framing import Framing
+from halation.data.readers import RobotConfig, list_records
+from halation.data.records import Episode, Listing, Note, Record
+from halation.data.samples import Sample
+from halation.data.scan import Scan, Scanned
+from halation.errors import HalationError
+from halation.media import Probe, Source
+
+if TYPE_CHECKING:
+    from halation.parallel.world import World
+
+_REASONS_SHOWN = 5
+_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
 @dataclass(eq=False)
-class Dataset(ABC):
-    labels: np.ndarray  # a class id for each sample; all -1 when the data has no classes
+class Dataset:
+    path: Path
+    layout: str
+    samples: list[Sample]
     class_names: list[str]
-    fingerprint: str  # changes with the samples, and not with the place where they are kept
-    skipped: list[str] = field(default_factory=list, kw_only=True)  # each names a file and the reason
+    action_names: list[str]
+    skipped: list[Note]
+    notices: list[Note]
+    scan: Scan
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return len(self.samples)
 
-    @abstractmethod
-    def read(self, index: int, size: Size | None, max_frames: int) -> np.ndarray:
-        """A sample's first frames as uint8 [T,H,W,3], scaled and centre-cropped to `size`."""
+    @cached_property
+    def labels(self) -> np.ndarray:
+        """Each sample's class id, or -1."""
+        ids: dict[str | None, int] = {name: index for index, name in enumerate(self.class_names)}
+        return np.array([ids.get(sample.record.label, -1) for sample in self.samples], np.int64)
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with the samples, but not with the place where they are kept, nor with their captions."""
+        digest = hashlib.sha256(self.labels.tobytes())
+        for sample in self.samples:
+            source, part = sample.record.source, sample.record.part
+            digest.update(
+                os.fsencode(f"{self.scan.name(source) if source.path != str(self.path) else source.member}\0")
+            )
+            digest.update(sample.file.head.encode())
+            digest.update(part.actions.tobytes() if isinstance(part, Episode) else repr(part and tuple(part)).encode())
+        return digest.hexdigest()[:16]
+
+    def require_captions(self) -> None:
+        if not any(sample.record.captions for sample in self.samples):
+            raise HalationError(
+                f"no sample in {self.path} has a caption, and this model learns from text. Put clip.txt beside each "
+                f"clip.mp4, or add a metadata.csv with the columns file_name and caption{_listed(self.notices)}"
+            )
+
+
+def open_dataset(
+    path: Path,
+    framing: Framing,
+    *,
+    needs: Literal["classes"] | None = None,
+    robot: RobotConfig | None = None,
+    scan: Scan | None = None,
+    digests: bool = False,
+    stand_by: Callable[[Source], Scanned | None] | None = None,
+    world: "World | None" = None,
+) -> Dataset:
+    """`stand_by` gives what an unreadable file once was, if it has to keep its place in a run's order."""
+    listing, scan = list_records(path, robot), scan or Scan(path)
+    sources = dict.fromkeys(record.source for record in listing.records if record.picture is None)
+    for source, reason in scan.run(list(sources), digests, world).items():
+        if former := stand_by and stand_by(source):
+            scan.files[scan.name(source)] = former
+            listing.notices.append(Note(str(source), f"it has gone bad, and others stand in for it: {reason}"))
+        else:
+            listing.skipped.append(Note(str(source), reason))
+
+    samples = list(_samples(listing, scan, framing, needs == "classes"))
+    if not samples:
+        raise HalationError(f"{path} holds no usable picture or video{_listed(listing.skipped)}")
+    found = {sample.record.label for sample in samples if sample.record.label is not None}
+    if needs == "classes":
+        if {name.lower() for name in found} <= _SPLIT_NAMES:
+            raise HalationError(f"the folders in {path} are splits, not classes; name one, such as {path / 'train'}")
+        emptied = {record.label for record in listing.records if record.label is not None} - found
+        listing.skipped += [
+            Note(str(path / name), "it holds no usable file, so it is not a class") for name in sorted(emptied)
+        ]
+    classes = listing.class_names or sorted(found)
+    return Dataset(path, listing.layout, samples, classes, listing.action_names, listing.skipped, listing.notices, scan)
+
+
+def _samples(listing: Listing, scan: Scan, framing: Framing, needs_class: bool) -> Iterator[Sample]:
+    for record in listing.records:
+        file = scan.files.get(scan.name(record.source)) if record.picture is None else _held_in_memory(record)
+        try:
+            if file and needs_class and record.label is None:
+                raise HalationError("it has no class; the layout is <class>/<picture>, or a table with a label column")
+            if file:
+                yield Sample.framed(record, file, framing)
+        except HalationError as error:
+            listing.skipped.append(Note(str(record.source), str(error)))
+
+
+def still(width: int, height: int) -> Probe:
+    return Probe(width=width, height=height, frames=1, seconds=0.0, has_sound=False, times=None)
+
+
+def _held_in_memory(record: Record) -> Scanned:
+    assert record.picture is not None
+    height, width = record.picture.shape
+    digest = hashlib.sha256(b"%dx%d" % (width, height) + record.picture.tobytes()).hexdigest()[:32]
+    return Scanned(still(width, height), digest, digest, ())
+
+
+def _listed(notes: list[Note]) -> str:
+    more = [f"and {len(notes) - _REASONS_SHOWN} more"] if len(notes) > _REASONS_SHOWN else []
+    return "".join(f"\n  {line}" for line in [*(": ".join(note) for note in notes[:_REASONS_SHOWN]), *more])

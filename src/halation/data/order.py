@@ -27,14 +27,14 @@ class SampleOrder:
         shuffled = np.random.default_rng(_SPLIT).permutation(samples)
         self.held_out = [(int(index), derive_seed(_HELD_OUT_NOISE, int(index))) for index in shuffled[:held_out]]
         self.training = shuffled[held_out:]
-        self._batch_size, self._seed = batch_size, seed
+        self.batch_size, self._seed = batch_size, seed
         self._epoch, self._epoch_order = -1, self.training
 
     def draws(self, step: int) -> list[Draw]:
         """The global batch after `step` finished steps. Batches run on across epochs, so no sample is dropped."""
         draws = []
-        for place in range(self._batch_size):
-            epoch, position = divmod(step * self._batch_size + place, len(self.training))
+        for place in range(self.batch_size):
+            epoch, position = divmod(step * self.batch_size + place, len(self.training))
             if epoch != self._epoch:
                 shuffler = np.random.default_rng([_SHUFFLE, self._seed, epoch])
                 self._epoch, self._epoch_order = epoch, shuffler.permutation(self.training)

@@ -6,14 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halation.data.batches import to_pixels
 from halation.data.dataset import Dataset
+from halation.data.pixels import to_pixels
+from halation.data.samples import View
 from halation.errors import HalationError
-from halation.geometry import Size
 from halation.terminal import progress
 
 _MAX_BYTES = 2**30
-_MAX_FRAMES_PER_CLIP = 256
 
 log = logging.getLogger(__name__)
 
@@ -21,14 +20,14 @@ log = logging.getLogger(__name__)
 class ClipPool:
     """Holds a random part of a dataset that does not fit."""
 
-    def __init__(self, dataset: Dataset, size: Size, frames: int, seed: int) -> None:
+    def __init__(self, dataset: Dataset, frames: int, seed: int) -> None:
         self._random, self._frames = np.random.default_rng(seed), frames
         self._clips: list[np.ndarray] = []
         held = 0
         with progress("Reading", len(dataset)) as advance:
             for index in self._random.permutation(len(dataset)):
                 try:
-                    self._clips.append(dataset.read(index, size, max(_MAX_FRAMES_PER_CLIP, frames)))
+                    self._clips.append(dataset.samples[index].read(View()))
                     held += self._clips[-1].nbytes
                 except HalationError as error:
                     log.warning("Skipping a sample: %s", error)

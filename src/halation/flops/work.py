@@ -9,8 +9,11 @@ class Work:
     forward_flops: int = 0
     backward_flops: int = 0
     padding_flops: int = 0  # the part of `forward_flops` spent on padding tokens
-    recomputed_flops: int = 0  # repeated by activation checkpointing: hardware work, but not model work
+    recomputed_flops: int = 0  # repeated by activation checkpointing or a halo: hardware work, but not model work
     vae_flops: int = 0
+
+    def shared_by(self, ranks: int) -> "Work":
+        return Work(*(value // ranks for value in astuple(self)))
 
     def __add__(self, other: "Work") -> "Work":
         return Work(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))

@@ -9,7 +9,14 @@ from typing import Any
 
 from pydantic import create_model
 
-from halation.callbacks import AOTCompileTokenizer, Callback, CompileTokenizer, DiTImageSampleCallback, MFUCallback
+from halation.callbacks import (
+    AOTCompileTokenizer,
+    Callback,
+    CompileTokenizer,
+    DiTImageSampleCallback,
+    MFUCallback,
+    VideoPreviewCallback,
+)
 from halation.errors import HalationError
 from halation.sections import Section, suggest, validate
 
@@ -18,6 +25,7 @@ BUILT_IN: dict[str, type[Callback]] = {
     "aot_compile_tokenizer": AOTCompileTokenizer,
     "mfu": MFUCallback,
     "dit_image_sample": DiTImageSampleCallback,
+    "video_preview": VideoPreviewCallback,
 }
 _CLASS_KEY = "_target_"
 

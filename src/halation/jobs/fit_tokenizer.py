@@ -7,14 +7,17 @@ from pathlib import Path
 import torch
 
 from halation import files
-from halation.data.layouts import open_dataset
+from halation.data.framing import Framing
 from halation.data.pool import ClipPool
 from halation.devices import default_device
 from halation.errors import HalationError
 from halation.geometry import Size, VAEShape, check_frames, check_size
+from halation.jobs.data import open_any
 from halation.tokenizer.sources import CONFIG_FILE
 from halation.tokenizer.weights import save_tokenizer
 from halation.training.tokenizer_fit import fit, measure, new_vae
+
+_FRAMES_HELD = 257  # of each video
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +37,7 @@ def fit_tokenizer(
     batch_size: int,
     lr: float,
     seed: int,
+    fps: float | None = None,
 ) -> float:
     """Write the tokenizer to `out`, and give its PSNR in dB."""
     check_size(size, shape.spatial_factor, "--size", f"the compression of Wan {shape.version}")
@@ -42,11 +46,13 @@ def fit_tokenizer(
         raise HalationError(f"--lr must lie between 0 and 1, not {lr}")
     if out.is_file() or holds_tokenizer(out):
         raise HalationError(f"{out} exists already, and a run may depend on it; remove it or choose another --out")
-    dataset = open_dataset(data, by_class=False)
+    dataset = open_any(data, Framing((size,), max(_FRAMES_HELD, frames), fps))
+    for path, reason in dataset.skipped:
+        log.warning("Skipping %s: %s", path, reason)
     with files.writing(out):  # Learn now, not after the fit, whether the result can be kept.
         out.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=out).close()
-    pool = ClipPool(dataset, size, frames, seed)
+    pool = ClipPool(dataset, frames, seed)
     if not pool.has_video:
         log.info("Fitting on single frames: this tokenizer will suit pictures, and not video.")
 

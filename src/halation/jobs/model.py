@@ -2,24 +2,48 @@
 
 import logging
 
-import torch
-
-from halation.devices import computes_in, default_device, resolve_dtype
-from halation.models.dit import DiTModel
-from halation.tokenizer import load_tokenizer
+from halation.data.batch import DataFacts
+from halation.devices import computes_in, default_device, require_compiler, resolve_dtype
+from halation.models.base import DiffusionModel
+from halation.models.checkpointing import checkpoint_blocks
+from halation.models.dit import DiTConfig, DiTModel
+from halation.models.mot import MoTModel
+from halation.parallel.layout import Layout
+from halation.parallel.sharding import shard
+from halation.tokenizer import WanTokenizer, load_tokenizer
 from halation.training.config import Config
 
 log = logging.getLogger(__name__)
 
 
-def build_model(config: Config, num_classes: int) -> DiTModel:
+def build_tokenizer(config: Config) -> WanTokenizer:
     device = default_device()
-    precision = resolve_dtype(config.trainer.precision, device)
-    if not computes_in(precision, device):
-        log.warning("This device has no bfloat16 instructions; trainer.precision=float32 would be many times faster.")
     tokenizer = load_tokenizer(config.tokenizer.path, resolve_dtype(config.tokenizer.dtype, device), device)
     tokenizer.memory_budget = int(config.tokenizer.memory_budget_gib * 2**30)
-    # Weights are drawn on the CPU, so that every device starts from the same ones.
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(config.job.seed)
-        return DiTModel(config.model, config.data.size, num_classes, tokenizer, precision)
+    return tokenizer
+
+
+def build_model(config: Config, facts: DataFacts, tokenizer: WanTokenizer) -> DiffusionModel:
+    """On the meta device, so that no rank ever holds more of it than its own shard."""
+    precision = resolve_dtype(config.trainer.precision, tokenizer.device)
+    if not computes_in(precision, tokenizer.device):
+        log.warning("This device has no bfloat16 instructions; trainer.precision=float32 would be many times faster.")
+    if isinstance(config.model, DiTConfig):
+        return DiTModel(config.model, facts, tokenizer, precision)
+    return MoTModel(config.model, facts, tokenizer, precision, meta=True)
+
+
+def prepare_for_training(model: DiffusionModel, config: Config, layout: Layout) -> None:
+    """Apply checkpointing, compile and sharding, and allocate the weights, which are left for the caller to fill."""
+    model.check_sequence_parallel(layout.sequence.size)
+    model.sequence = layout.sequence
+    blocks = list(model.network.get_submodule("blocks").children())
+    checkpoint_blocks(blocks, config.model.activation_checkpointing)
+    if config.trainer.compile:
+        require_compiler(model.device, "trainer.compile")
+        one_shape = isinstance(config.model, DiTConfig) and len(config.data.framing.buckets) == 1
+        for block in blocks:
+            block.compile(dynamic=False if one_shape else None)  # They share one graph, so depth adds no compile time.
+    if layout.mesh:
+        shard(model.network, blocks, layout.mesh)
+    model.network.to_empty(device=model.device)

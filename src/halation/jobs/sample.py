@@ -1,45 +1,43 @@
-"""Pictures from a run's newest checkpoint."""
+"""Samples from a trained model."""
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
-from halation.data.batches import to_pictures
 from halation.data.order import derive_seed
+from halation.data.pixels import to_pictures
 from halation.errors import HalationError
-from halation.jobs.model import build_model
+from halation.jobs.sample_clips import Request, write_clips
 from halation.media import write_png
+from halation.models.base import DiffusionModel
 from halation.models.dit import DiTModel
-from halation.sections import validate
+from halation.models.mot import MoTModel
 from halation.terminal import progress
-from halation.training.checkpoints import Checkpoints
-from halation.training.config import Config
-from halation.training.run_folder import RunFolder
-from halation.training.state import CLASSES_KEY, TOKENIZER_KEY
 
 _PIXELS_PER_BATCH = 2**18
 
 
-def load_model(run: Path, tokenizer: str | None = None, ema: bool = True) -> DiTModel:
-    """The run's model, with its averaged weights if it has them and `ema` is set."""
-    checkpoint = Checkpoints(RunFolder(run).checkpoints).latest()
-    if checkpoint is None:
-        fault = "holds no checkpoints/ with a saved step" if run.is_dir() else "does not exist"
-        raise HalationError(f"{run} {fault}; name a run folder, as in job.path_local")
-    values, identity = checkpoint.record["config"], checkpoint.record["identity"]
-    trained_with, trained_in = Path(values["tokenizer"]["path"]), values["job"]["path_local"]
-    if tokenizer:
-        values["tokenizer"]["path"] = tokenizer
-    elif trained_with.is_relative_to(trained_in):  # It has moved with the run folder.
-        values["tokenizer"]["path"] = str(run / trained_with.relative_to(trained_in))
-    config = validate(Config, values)
-    try:
-        model = build_model(config, len(identity[CLASSES_KEY]))
-        if model.tokenizer.fingerprint != identity[TOKENIZER_KEY]:
-            raise HalationError(f"{config.tokenizer.path} does not hold the weights that {run} was trained with")
-    except HalationError as error:
-        raise HalationError(f"{error}\nIf the run's tokenizer has moved, name it with --tokenizer.") from error
-    model.network.load_state_dict(checkpoint.load("ema" if ema and config.ema.enabled else "model"))
-    return model.eval()
+def sample_run(
+    model: DiffusionModel,
+    out: Path,
+    class_ids: Sequence[int] | None,
+    request: Request,
+    num: int | None,
+    cfg_scale: float,
+    num_steps: int,
+    seed: int,
+) -> str:
+    """Says what was written."""
+    if isinstance(model, MoTModel):
+        if class_ids is not None:
+            raise HalationError("this run's model takes text, not classes; use --prompt in place of --class-ids")
+        return ", ".join(path.name for path in write_clips(model, request, out, num or 1, cfg_scale, num_steps, seed))
+    if request != Request():
+        raise HalationError(
+            "this run's model is a DiT, which takes --class-ids, and none of --prompt, --task, --input, --actions, "
+            "--size, --frames and --fps"
+        )
+    return f"{write_samples(cast(DiTModel, model), out, class_ids, num or 4, cfg_scale, num_steps, seed)} pictures"
 
 
 def write_samples(

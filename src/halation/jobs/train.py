@@ -1,7 +1,6 @@
 """Train, or resume."""
 
 import logging
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -10,27 +9,34 @@ from typing import Any
 import torch
 
 from halation import files
-from halation.data.batches import Batches
-from halation.data.layouts import open_dataset
-from halation.devices import dtype_name, require_compiler
+from halation.data import summary
+from halation.data.dataset import Dataset
+from halation.data.facts import gather_facts
+from halation.data.order import SampleOrder
+from halation.devices import dtype_name
 from halation.errors import HalationError, first_line
+from halation.geometry import check_size
 from halation.jobs.callbacks import build_callbacks
 from halation.jobs.config import ConfigSource, load_config, to_yaml
-from halation.jobs.model import build_model
+from halation.jobs.feed import Feed, open_data
+from halation.jobs.first_format import CONTENTS_KEY, contents_then
+from halation.jobs.model import build_model, build_tokenizer, prepare_for_training
 from halation.models.base import DiffusionModel
-from halation.models.checkpointing import checkpoint_blocks
-from halation.models.dit import DiTModel
 from halation.models.ema import EMA
-from halation.training.checkpoints import Checkpoints
+from halation.parallel.layout import Layout, check_fit, lay_out
+from halation.parallel.sharding import fill
+from halation.parallel.world import World, joined
+from halation.tokenizer import WanTokenizer
+from halation.training.checkpoints import Checkpoint, Checkpoints
 from halation.training.config import Config
 from halation.training.hooks import Callback
 from halation.training.loggers import JsonLines, Logger, TensorBoard, Terminal, Wandb
 from halation.training.optimizer import Optimizer
 from halation.training.run_folder import RunFolder
-from halation.training.state import CLASSES_KEY, TOKENIZER_KEY, TrainState
+from halation.training.state import CLASSES_KEY, TOKENIZER_KEY, TrainState, check_same_run
 from halation.training.trainer import Trainer
 
-_CLASSES_SHOWN = 10
+_NOTES_SHOWN = 5
 
 log = logging.getLogger(__name__)
 
@@ -39,47 +45,90 @@ def train(config_or_path: ConfigSource, overrides: Iterable[str] = (), callbacks
     """Run a YAML file or a mapping of its shape, resuming from its newest checkpoint. Returns the run folder.
 
     `callbacks` run after those in the config. All input is checked before anything in the run folder changes.
+    Under torchrun, or in a process group of the caller's, every rank must make the call.
     """
     config = load_config(config_or_path, overrides)
-    _check_supported(config)
+    config.loggers.check_installed()
     hooks = [*build_callbacks(config.callbacks), *([callbacks] if isinstance(callbacks, Callback) else callbacks)]
     run = RunFolder(Path(config.job.path_local))
-    with _explaining_exhaustion(), ExitStack() as stack:
-        if existed := run.path.is_dir():
+    with joined() as world, _explaining_exhaustion(), ExitStack() as stack:
+        check_fit(config.parallel, world.size, config.data.global_batch_size, config.trainer.grad_accum_iter)
+        leads = world.rank == 0
+        if locked := leads and run.path.is_dir():
             stack.enter_context(run.locked())  # before this process takes memory that the holder needs
-        state, batches = _build(config, hooks)
-        if not existed:
+        checkpoints = Checkpoints(run.checkpoints, world)
+        state, feed, layout = _build(config, run, checkpoints.latest(), hooks, world)
+        world.barrier()
+        if leads and not locked:
             stack.enter_context(run.locked())
-        checkpoints = Checkpoints(run.checkpoints)
-        if checkpoint := checkpoints.latest():
-            state.restore(checkpoint)
-            log.info("Resuming from step %d.", state.iteration)
-        run_id = run.claim()
+            if checkpoints.steps():
+                raise HalationError(f"another process has begun a run in {run.path}; the same command resumes it")
+        run_id = _claim(run, world)
         if state.iteration >= config.trainer.max_iter:
-            log.warning("%s is already at step %d; raise trainer.max_iter to go on.", run.path, state.iteration)
-            checkpoints.prune(config.trainer.keep_last)
+            if leads:
+                log.warning("%s is already at step %d; raise trainer.max_iter to go on.", run.path, state.iteration)
+                checkpoints.prune(config.trainer.keep_last)
             return run.path
-        checkpoints.rewind(state.iteration)
-        files.write_text(run.config, to_yaml(config))
-        if batches.dataset.skipped or run.skipped.exists():
-            files.write_text(run.skipped, "".join(f"{reason}\n" for reason in batches.dataset.skipped))
-        _announce(state.model, batches)
-        loggers = [stack.enter_context(closing(logger)) for logger in _loggers(config, run, run_id, state.iteration)]
-        Trainer(config, state, batches, run, hooks, loggers).train()
+        if leads:
+            checkpoints.rewind(state.iteration)
+            _record(config, run, feed.batches.dataset)
+            _announce(state, feed.batches.order, layout)
+        feed.complete_cache()
+        loggers = _loggers(config, run, run_id, state.iteration) if leads else ()
+        opened = [stack.enter_context(closing(logger)) for logger in loggers]
+        Trainer(config, state, feed.batches, feed.encoder, layout, run, hooks, opened).train()
     return run.path
 
 
-def _build(config: Config, hooks: list[Callback]) -> tuple[TrainState, Batches]:
-    dataset = open_dataset(Path(config.data.path), by_class=True)
-    model = _prepare(build_model(config, len(dataset.class_names)), config)
-    batches = Batches(dataset, config.data, config.job.seed, config.trainer.grad_accum_iter, model.device)
+def _build(
+    config: Config, run: RunFolder, checkpoint: Checkpoint | None, hooks: list[Callback], world: World
+) -> tuple[TrainState, Feed, Layout]:
+    tokenizer = build_tokenizer(config)
+    _check_framing(config, tokenizer)  # before the scan, which may be long
+    layout = lay_out(config.parallel, world, tokenizer.device)
+    dataset = open_data(config, run, checkpoint, world)
+    order = SampleOrder(len(dataset), config.data.held_out, config.data.global_batch_size, config.job.seed)
+    identity, facts = _identity(config, tokenizer, dataset, order), gather_facts(dataset, order.training)
+    if any(theirs != identity for theirs in world.gather(identity)):
+        raise HalationError("the ranks see different data, tokenizers or configs; give every node the same ones")
+    if checkpoint:
+        is_first_format = CONTENTS_KEY in checkpoint.record["identity"]
+        check_same_run(checkpoint, identity | ({CONTENTS_KEY: contents_then(dataset)} if is_first_format else {}))
+    model = build_model(config, facts, tokenizer)
+    if model.needs_captions:
+        dataset.require_captions()
+    feed = Feed(config, dataset, order, model, layout)
+    prepare_for_training(model, config, layout)
+    if not checkpoint:
+        fill(model.network, model.initial_weights(config.job.seed))
+    if config.ema.enabled:
+        model.ema = EMA(model.network, config.ema)
+    _check_hooks(hooks, config, model)
+    optimizer = Optimizer(model.network, config.optimizer)
+    state = TrainState(model, optimizer, identity, config.model_dump(mode="json"), facts)
+    if checkpoint:
+        state.restore(checkpoint)
+    return state, feed, layout
+
+
+def _check_framing(config: Config, tokenizer: WanTokenizer) -> None:
+    multiple, reason = tokenizer.spatial_compression_factor, "the tokenizer's compression"
+    if config.model.kind == "dit":
+        if config.data.frames != 1:
+            raise HalationError(f"data.frames is {config.data.frames}, but a DiT trains on pictures; set it to 1")
+        patch = config.model.patch_size
+        multiple, reason = multiple * patch, f"the tokenizer's {multiple} times model.patch_size {patch}"
+    buckets = config.data.framing.buckets
+    for size in buckets:
+        check_size(size, multiple, "data.size" if len(buckets) == 1 else "a bucket of data.size", reason)
+
+
+def _check_hooks(hooks: list[Callback], config: Config, model: DiffusionModel) -> None:
     for hook in hooks:
         if not isinstance(hook, Callback):
             raise HalationError(f"{hook!r} is not an instance of halation.callbacks.Callback")
         hook.config = config
         hook.check(model)
-    optimizer = Optimizer(model.network, config.optimizer)
-    return TrainState(model, optimizer, _identity(config, model, batches), config.model_dump(mode="json")), batches
 
 
 @contextmanager
@@ -98,59 +147,56 @@ def _explaining_exhaustion() -> Iterator[None]:
         raise
 
 
-def _check_supported(config: Config) -> None:
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise HalationError("training runs on one device; start it without torchrun")
-    if config.data.frames != 1:
-        raise HalationError(f"data.frames is {config.data.frames}, but a DiT trains on pictures; set it to 1")
-    config.loggers.check_installed()
-
-
-def _prepare(model: DiTModel, config: Config) -> DiTModel:
-    blocks = list(model.network.get_submodule("blocks").children())
-    checkpoint_blocks(blocks, config.model.activation_checkpointing)
-    if config.trainer.compile:
-        require_compiler(model.device, "trainer.compile")
-        for block in blocks:
-            block.compile(dynamic=False)  # They share one graph, so depth adds no compile time.
-    if config.ema.enabled:
-        model.ema = EMA(model.network, config.ema)
-    return model
-
-
-def _identity(config: Config, model: DiTModel, batches: Batches) -> dict[str, Any]:
+def _identity(config: Config, tokenizer: WanTokenizer, dataset: Dataset, order: SampleOrder) -> dict[str, Any]:
     """What fixes the meaning of the weights and the order of the samples. Paths may change; their contents may not."""
+    data = config.data.model_dump(
+        mode="json", include={"size", "frames", "fps", "windows", "crop", "global_batch_size"}
+    )
     return {
         "job.seed": config.job.seed,
         "model.kind": config.model.kind,
-        **{f"model.{name}": size for name, size in config.model.sizes.items()},
-        "model.shift": config.model.shift,
-        "model.class_dropout": config.model.class_dropout,
+        **{f"model.{name}": value for name, value in config.model.identity.items()},
         "ema.enabled": config.ema.enabled,
-        TOKENIZER_KEY: model.tokenizer.fingerprint,
-        "data.size": str(config.data.size),
-        "data.frames": config.data.frames,
-        "data.global_batch_size": config.data.global_batch_size,
-        "data.held_out": len(batches.order.held_out),
-        CLASSES_KEY: batches.dataset.class_names,
-        "data.path (samples)": len(batches.dataset),
-        "data.path (contents)": batches.dataset.fingerprint,
+        TOKENIZER_KEY: tokenizer.fingerprint,
+        **{f"data.{name}": value for name, value in data.items()},
+        "data.held_out": len(order.held_out),
+        CLASSES_KEY: dataset.class_names,
+        "data.path (samples)": len(dataset),
+        "data.path (files)": dataset.fingerprint,
     }
 
 
-def _announce(model: DiffusionModel, batches: Batches) -> None:
-    names = batches.dataset.class_names
+def _claim(run: RunFolder, world: World) -> str:
+    run_id = world.gather(run.claim() if world.rank == 0 else "")[0]
+    if world.rank and not run.appears():
+        raise HalationError(f"rank {world.rank} does not see {run.path}; job.path_local must be on a shared disk")
+    return run_id
+
+
+def _record(config: Config, run: RunFolder, dataset: Dataset) -> None:
+    files.write_text(run.config, to_yaml(config))
+    dataset.scan.save(run.scan)
+    if dataset.skipped or run.skipped.exists():
+        files.write_text(run.skipped, "".join(f"{path}: {reason}\n" for path, reason in dataset.skipped))
+    has_faults = dataset.skipped or summary.notices(dataset)
+    log.log(logging.WARNING if has_faults else logging.INFO, "%s", summary.describe(dataset, _NOTES_SHOWN))
+
+
+def _announce(state: TrainState, order: SampleOrder, layout: Layout) -> None:
+    model, ranks = state.model, layout.world.size
     log.info(
-        "Training %.2fM parameters in %s on %s, with %d samples of %d classes and %d more held out.",
-        sum(parameter.numel() for parameter in model.parameters()) / 1e6,
+        "Training %.2fM parameters in %s on %s, with %d samples and %d more held out.",
+        sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad) / 1e6,
         dtype_name(model.precision),
         model.device,
-        len(batches.order.training),
-        len(names),
-        len(batches.order.held_out),
+        len(order.training),
+        len(order.held_out),
     )
-    shown = ", ".join(f"{index}={name}" for index, name in enumerate(names[:_CLASSES_SHOWN]))
-    log.info("Class ids: %s%s", shown, ", ..." if len(names) > _CLASSES_SHOWN else "")
+    if ranks > 1:
+        sizes = layout.data_ranks, layout.sequence.size, layout.shards
+        log.info("%d ranks: %d of data by %d of sequence, with the weights in %d shards.", ranks, *sizes)
+    if state.iteration:
+        log.info("Resuming from step %d.", state.iteration)
 
 
 def _loggers(config: Config, run: RunFolder, run_id: str, step: int) -> Iterable[Logger]:

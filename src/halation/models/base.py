@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -19,11 +19,13 @@ class StepOutput(TypedDict):
     sample_losses: Tensor  # [B]
     sigma: Tensor  # [B]
     work: Work
+    metrics: NotRequired[dict[str, Tensor]]  # each [B], and NaN for a sample that lacks it
 
 
 class DiffusionModel(nn.Module, ABC):
     """A network with its loss and its sampler, on a frozen tokenizer."""
 
+    needs_captions = False
     token_budget: int | None = None  # the most tokens in a micro-batch
     sound_format: SoundFormat | None = None  # set by a model that wants the clips' sound
 
@@ -46,6 +48,14 @@ class DiffusionModel(nn.Module, ABC):
     @abstractmethod
     def cost(self, sample: SampleShape) -> Cost:
         """By which samples are shared out. Raises `HalationError`, naming the sample, if the model cannot take it."""
+
+    @abstractmethod
+    def initial_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
+        """Each entry of the network's state, whole and on the CPU, one at a time."""
+
+    @abstractmethod
+    def check_sequence_parallel(self, size: int) -> None:
+        """Raise `HalationError`, with the sizes that would fit, unless so many ranks can share the heads."""
 
     def run_network(self, *inputs: Any) -> Any:
         """In the run's precision. Outside training it is never compiled, so sampling cannot alter training's graphs."""

@@ -8,6 +8,7 @@ import torch
 from pydantic import Field
 from torch import nn
 
+from halation.parallel.sharding import local
 from halation.sections import Section
 
 
@@ -24,25 +25,35 @@ def power_exponent(relative_width: float) -> float:
 
 
 class EMA:
+    """Of the weights that are trained, sharded as they are."""
+
     def __init__(self, network: nn.Module, config: EMAConfig) -> None:
-        self._live = dict(network.named_parameters())
+        self._live = {name: value for name, value in network.named_parameters() if value.requires_grad}
         self.weights = {name: value.detach().to(torch.float32, copy=True) for name, value in self._live.items()}
         self._constant_decay, self._gamma = config.decay, power_exponent(config.relative_width)
+        self._is_applied = False
 
-    @torch.no_grad()
     def update(self, step: int) -> None:
         """Fold in the weights after optimizer step `step`, counted from 1."""
         decay = self._constant_decay or (1 - 1 / step) ** (self._gamma + 1)
-        torch._foreach_lerp_(list(self.weights.values()), list(self._live.values()), 1 - decay)
+        torch._foreach_lerp_([*map(local, self.weights.values())], [*map(local, self._live.values())], 1 - decay)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Let the network compute with the averages. Storage is exchanged, so nothing is copied or rounded."""
-        before = {name: value.data for name, value in self._live.items()}
+        """Let the network compute with the averages."""
+        if self._is_applied:
+            yield
+            return
+        self._exchange()
         try:
-            for name, value in self._live.items():
-                value.data = self.weights[name]
             yield
         finally:
-            for name, value in self._live.items():
-                value.data = before[name]
+            self._exchange()
+
+    def _exchange(self) -> None:
+        """Values, not storage: FSDP gathers from memory of its own, of which the parameters are views."""
+        for live, average in zip(map(local, self._live.values()), map(local, self.weights.values()), strict=True):
+            held = live.clone()
+            live.copy_(average)
+            average.copy_(held)
+        self._is_applied = not self._is_applied

@@ -1,7 +1,8 @@
 """The processes of a job, and the small messages by which they keep in step."""
 
 import os
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -9,6 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+
+from halation.parallel.failure import failing_together
 
 Value = TypeVar("Value")
 
@@ -30,6 +33,23 @@ class World:
         dist.all_gather_object(values, value, group=self._group)
         return values
 
+    def sum(self, values: Sequence[float]) -> list[float]:
+        totals = torch.tensor(values, dtype=torch.float64)
+        if self._group:
+            dist.all_reduce(totals, group=self._group)
+        return totals.tolist()
+
+    def barrier(self) -> None:
+        self.sum([0])
+
+    def another(self) -> "World":
+        """The same ranks on a channel of their own, for a second thread. Every rank must call this."""
+        return _connect() if self._group else self
+
+
+def _connect() -> World:
+    return World(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=_PATIENCE))
+
 
 @contextmanager
 def joined() -> Iterator[World]:
@@ -39,9 +59,13 @@ def joined() -> Iterator[World]:
         if torch.cuda.is_available():
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
         dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
-    if not dist.is_initialized():
+    if not dist.is_initialized() or dist.get_world_size() == 1:
         yield World()
         return
-    group = dist.new_group(backend="gloo", timeout=_PATIENCE)
-    yield World(dist.get_rank(), dist.get_world_size(), group)
-    dist.destroy_process_group(None if starts else group)
+    world = _connect()
+    # The store outlives a restart by torchrun, and a failure of the last attempt must not end this one.
+    with failing_together(world.rank, world.size, attempt=world.gather(uuid.uuid4().hex)[0]):
+        yield world
+        world.barrier()
+    if starts:
+        dist.destroy_process_group()

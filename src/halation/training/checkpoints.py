@@ -1,25 +1,38 @@
-"""Checkpoints: a folder for each saved step, with safetensors files and a manifest that holds their checksums."""
+"""Checkpoints: a folder for each saved step, with safetensors files and a manifest that holds their checksums.
+
+A sharded run writes a file for each part and shard. A tensor is its rows in those files, joined in their order.
+"""
 
 import json
 import logging
 import re
 import shutil
 import zlib
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from halation import files
 from halation.errors import HalationError, check_format
+from halation.parallel.sharding import local, own_rows
+from halation.parallel.world import World
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 had one shard, and does not say so
 _MANIFEST = "checkpoint.json"
 
+Parts = dict[str, dict[str, Tensor]]
+
 log = logging.getLogger(__name__)
+
+
+def _file_name(part: str, shard: int, shards: int) -> str:
+    return f"{part}.safetensors" if shards == 1 else f"{part}.{shard:05d}.safetensors"
 
 
 @dataclass(frozen=True)
@@ -27,14 +40,44 @@ class Checkpoint:
     path: Path
     step: int
     record: dict[str, Any]  # what the trainer saved beside the tensors
+    shards: int
+    _open_files: dict[str, Any] = field(default_factory=dict)
 
-    def load(self, part: str) -> dict[str, Tensor]:
-        return load_file(self.path / f"{part}.safetensors")
+    def names(self, part: str) -> list[str]:
+        return self._file(part, 0).keys()
+
+    def load(self, part: str, name: str, target: Tensor) -> None:
+        """Fill the rows of `target` that this rank holds, reading only those, however the checkpoint was sharded."""
+        mine = local(target)
+        if not target.ndim:
+            mine.copy_(self._file(part, 0).get_tensor(name))
+            return
+        rows, each = own_rows(target), -(-len(target) // self.shards)
+        for shard in range(rows.start // each, -(-rows.stop // each)) if rows else ():
+            start, stop = max(rows.start, shard * each), min(rows.stop, (shard + 1) * each)
+            stored = self._file(part, shard).get_slice(name)[start - shard * each : stop - shard * each]
+            if stored.shape != (stop - start, *target.shape[1:]):
+                raise HalationError(f"{name} in {self.path} does not have the shape {[*target.shape]}")
+            mine[start - rows.start : stop - rows.start].copy_(stored)
+
+    def load_all(self, part: str, targets: dict[str, Tensor]) -> None:
+        if differing := sorted(set(self.names(part)) ^ targets.keys()):
+            raise HalationError(f"{self.path} and the model that the config describes differ in {differing[0]}")
+        for name, target in targets.items():
+            self.load(part, name, target)
+
+    def _file(self, part: str, shard: int) -> Any:
+        name = _file_name(part, shard, self.shards)
+        if name not in self._open_files:
+            self._open_files[name] = safe_open(self.path / name, "pt")
+        return self._open_files[name]
 
 
 class Checkpoints:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    """Every rank of `world` must call `save` and `latest`; the other methods that write are for the first rank."""
+
+    def __init__(self, folder: Path, world: World | None = None) -> None:
+        self._folder, self._world = folder, world or World()
 
     def steps(self) -> list[int]:
         names = (re.fullmatch(r"step_(\d{9})", path.name) for path in self._folder.glob("step_*"))
@@ -43,30 +86,36 @@ class Checkpoints:
     def path(self, step: int) -> Path:
         return self._folder / f"step_{step:09d}"
 
-    def save(self, step: int, parts: dict[str, dict[str, Tensor]], record: dict[str, Any]) -> None:
-        with files.atomic(self.path(step)) as scratch:
-            scratch.mkdir()
-            for part, tensors in parts.items():
-                try:
-                    save_file(tensors, scratch / f"{part}.safetensors")
-                except SafetensorError as error:
-                    raise OSError(str(error)) from error
-            checksums = {file.name: _checksum(file) for file in sorted(scratch.iterdir())}
-            manifest = {"format_version": FORMAT_VERSION, "step": step, "crc32": checksums, "record": record}
-            (scratch / _MANIFEST).write_text(json.dumps(manifest, indent=1))
-            for name in checksums:  # safetensors makes its files private, whatever the umask
-                shutil.copymode(scratch / _MANIFEST, scratch / name)
+    def save(self, step: int, parts: Parts, record: dict[str, Any], shards: int = 1) -> None:
+        """Each of the first `shards` ranks writes its own rows, and the first names the folder when all are done."""
+        world, rank = self._world, self._world.rank
+        with files.atomic(self.path(step)) if rank == 0 else nullcontext() as made:
+            if made:
+                made.mkdir()
+            scratch = world.gather(made)[0]
+            assert scratch is not None
+            mine = {_file_name(part, rank, shards): tensors for part, tensors in parts.items() if rank < shards}
+            with files.writing(self.path(step)):
+                checksums = {name: _write(scratch / name, tensors) for name, tensors in mine.items()}
+            checksums = {name: value for theirs in world.gather(checksums) for name, value in theirs.items()}
+            if rank == 0:
+                manifest = {"format_version": FORMAT_VERSION, "step": step, "shards": shards, "crc32": checksums}
+                (scratch / _MANIFEST).write_text(json.dumps(manifest | {"record": record}, indent=1))
+                for name in checksums:  # safetensors makes its files private, whatever the umask
+                    shutil.copymode(scratch / _MANIFEST, scratch / name)
+        world.barrier()
 
     def latest(self) -> Checkpoint | None:
         """The newest checkpoint that is whole. Damaged ones are named, and are never a reason to start afresh."""
         faults: list[str] = []
-        for step in reversed(self.steps()):
+        for step in reversed(self._world.gather(self.steps())[0]):
             found = self._open(step)
-            if isinstance(found, Checkpoint):
-                for fault in faults:
+            damage = [fault for fault in self._world.gather(found if isinstance(found, str) else None) if fault]
+            if isinstance(found, Checkpoint) and not damage:
+                for fault in faults if self._world.rank == 0 else ():
                     log.warning("Passing over a damaged checkpoint: %s", fault)
                 return found
-            faults.append(found)
+            faults.append(damage[0])
         if faults:
             raise HalationError(f"every checkpoint in {self._folder} is damaged; the newest: {faults[0]}")
         return None
@@ -82,7 +131,7 @@ class Checkpoints:
             files.remove(self.path(step))
 
     def _open(self, step: int) -> Checkpoint | str:
-        """The checkpoint, or what is wrong with it."""
+        """The checkpoint, or what is wrong with this rank's share of its files."""
         path = self.path(step)
         try:
             manifest = files.read_json(path / _MANIFEST)
@@ -91,10 +140,25 @@ class Checkpoints:
         check_format(manifest.get("format_version", FORMAT_VERSION), FORMAT_VERSION, path)
         if not {"format_version", "crc32", "record"} <= manifest.keys():
             return f"{path / _MANIFEST} is not whole"
-        for name, checksum in manifest["crc32"].items():
+        for name, checksum in list(manifest["crc32"].items())[self._world.rank :: self._world.size]:
             if not (path / name).is_file() or _checksum(path / name) != checksum:
                 return f"{path / name} is missing or does not match its checksum"
-        return Checkpoint(path, step, manifest["record"])
+        return Checkpoint(path, step, manifest["record"], manifest.get("shards", 1))
+
+
+def snapshot(parts: Parts) -> Parts:
+    """Copies on the CPU, which training can go on without disturbing."""
+    cpu = torch.device("cpu")
+    return {part: {name: value.to(cpu, copy=True) for name, value in values.items()} for part, values in parts.items()}
+
+
+def _write(path: Path, tensors: dict[str, Tensor]) -> int:
+    try:
+        save_file(tensors, path)
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    files.sync(path)
+    return _checksum(path)
 
 
 def _checksum(path: Path) -> int:

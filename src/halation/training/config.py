@@ -7,10 +7,14 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 from halation.data.config import DataConfig
 from halation.models.dit import DiTConfig
 from halation.models.ema import EMAConfig
+from halation.models.mot import MoTConfig
+from halation.parallel.layout import ParallelConfig
 from halation.sections import Section
 from halation.tokenizer.weights import TokenizerConfig
 from halation.training.loggers import LoggersConfig
 from halation.training.optimizer import OptimizerConfig
+
+MODEL_KINDS: dict[str, type[DiTConfig | MoTConfig]] = {"dit": DiTConfig, "mot": MoTConfig}
 
 
 class JobConfig(Section):
@@ -24,6 +28,7 @@ class TrainerConfig(Section):
     logging_iter: PositiveInt = 10
     validation_iter: NonNegativeInt = 1000  # 0 for never
     save_iter: PositiveInt = 1000
+    save_in_background: bool | None = None  # by default, only with several ranks
     keep_last: PositiveInt | None = 3
     max_skipped_steps: NonNegativeInt = 5  # in a row, for a non-finite loss or gradient
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -34,12 +39,24 @@ class Config(Section):
     job: JobConfig
     data: DataConfig
     tokenizer: TokenizerConfig
-    model: DiTConfig = DiTConfig()
+    model: DiTConfig | MoTConfig = DiTConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     trainer: TrainerConfig
+    parallel: ParallelConfig = ParallelConfig()
     ema: EMAConfig = EMAConfig()
     loggers: LoggersConfig = LoggersConfig()
     callbacks: dict[str, dict[str, Any] | None] = Field(default_factory=dict)  # checked against their constructors
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _choose_kind(cls, model: Any) -> Any:
+        """Left to pydantic, a mistake would be reported once for each kind."""
+        if isinstance(model, Section):
+            return model
+        kind = str(model.get("kind", "dit")) if isinstance(model, dict) else "dit"
+        if kind not in MODEL_KINDS:
+            raise ValueError(f"kind is one of {', '.join(MODEL_KINDS)}, not {kind!r}")
+        return MODEL_KINDS[kind].model_validate(model)
 
     @field_validator("callbacks", mode="before")
     @classmethod

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import torch.distributed as dist
 from torch import Tensor
 
-from halation.data.batches import Batch
+from halation.data.batch import Batch
 from halation.errors import HalationError
 from halation.models.base import DiffusionModel, StepOutput
 from halation.training.config import Config

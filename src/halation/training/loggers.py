@@ -44,6 +44,9 @@ class Logger:
     def image(self, step: int, key: str, image: np.ndarray, caption: str) -> None:
         """Record a uint8 [H,W,3] picture."""
 
+    def video(self, step: int, key: str, path: Path, caption: str) -> None:
+        """Record an mp4 file."""
+
     def flush(self) -> None:
         """Make all so far survive a kill. Called before each checkpoint, whose steps will not be run again."""
 
@@ -141,6 +144,11 @@ class Wandb(Logger):
         import wandb
 
         self._run.log({self._STEP: step, key: wandb.Image(image, caption=caption)})
+
+    def video(self, step: int, key: str, path: Path, caption: str) -> None:
+        import wandb
+
+        self._run.log({self._STEP: step, key: wandb.Video(str(path), caption=caption, format="mp4")})
 
     def close(self) -> None:
         self._run.finish()

@@ -7,6 +7,7 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
+from halation.parallel.sharding import whole
 from halation.sections import Section
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -34,14 +35,15 @@ class OptimizerConfig(Section):
 class Optimizer:
     def __init__(self, network: nn.Module, config: OptimizerConfig) -> None:
         self._config = config
-        self._parameters = dict(network.named_parameters())
+        self._parameters = {name: value for name, value in network.named_parameters() if value.requires_grad}
         self._adam = torch.optim.AdamW(
             self._parameters.values(), betas=config.betas, weight_decay=config.weight_decay, fused=True
         )
 
     def step(self, step: int, loss: Tensor) -> float | None:
         """Apply and clear the gradients, and give their norm. If it or the loss is not finite, apply nothing."""
-        norm = nn.utils.get_total_norm([value.grad for value in self._parameters.values() if value.grad is not None])
+        gradients = [value.grad for value in self._parameters.values() if value.grad is not None]
+        norm = whole(nn.utils.get_total_norm(gradients))
         finite = bool((norm + loss).isfinite())
         if finite:
             if self._config.grad_clip:
@@ -59,8 +61,10 @@ class Optimizer:
             for kind, value in self._adam.state.get(parameter, {}).items()
         }
 
-    def load_state_dict(self, tensors: dict[str, Tensor]) -> None:
-        for key, value in tensors.items():
-            name, kind = key.split("/")
-            parameter = self._parameters[name]
-            self._adam.state[parameter][kind] = value.to(parameter.device, copy=True)
+    def new_state(self, key: str) -> Tensor:
+        """The tensor that `state_dict` will hold under `key`, for a checkpoint to fill."""
+        name, kind = key.split("/")
+        parameter = self._parameters[name]
+        value = torch.zeros((), device=parameter.device) if kind == "step" else torch.zeros_like(parameter)
+        self._adam.state[parameter][kind] = value
+        return value

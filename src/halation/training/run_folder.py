@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import socket
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from halation import files
 from halation.errors import HalationError, check_format
 
 FORMAT_VERSION = 1
+_DISK_DELAY_S = 65  # NFS may remember for a minute that a file was absent.
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +29,7 @@ class RunFolder:
         self.samples = path / "samples"
         self.checkpoints = path / "checkpoints"
         self.skipped = path / "skipped.txt"
+        self.scan = path / "scan.jsonl"
         self._record = path / files.RUN_RECORD
 
     @contextmanager
@@ -53,10 +56,17 @@ class RunFolder:
     def is_claimed(self) -> bool:
         return self._record.exists()
 
+    def appears(self) -> bool:
+        """Whether the folder that another rank has claimed is seen here, allowing for a network disk's delay."""
+        deadline = time.monotonic() + _DISK_DELAY_S
+        while not self.is_claimed() and time.monotonic() < deadline:
+            time.sleep(0.5)
+        return self.is_claimed()
+
     def claim(self) -> str:
         """Make this a run folder if it is not one yet, and give the run's id."""
         if not self.is_claimed():
-            for theirs in (self.config, self.metrics, self.skipped):
+            for theirs in (self.config, self.metrics, self.skipped, self.scan):
                 if theirs.exists():
                     kept = theirs.replace(files.unused_name(theirs.with_suffix(f".original{theirs.suffix}")))
                     log.warning("%s was not written by a run; it is now %s.", theirs, kept.name)

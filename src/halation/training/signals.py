@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from halation.parallel.world import World
+
 
 @contextmanager
 def deferred_stop() -> Iterator[list[int]]:
@@ -27,3 +29,11 @@ def deferred_stop() -> Iterator[list[int]]:
             signal.signal(number, handler)
     if received:
         raise KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0])
+
+
+def share_signals(received: list[int], world: World) -> bool:
+    """Whether any rank has had a signal, which then counts as received by all."""
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    counts = world.sum([number in received for number in numbers])
+    received += [number for number, count in zip(numbers, counts, strict=True) if count and number not in received]
+    return any(counts)

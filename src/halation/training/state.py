@@ -1,13 +1,14 @@
 """Everything that a run needs in order to go on, and the check that it is the same run."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from torch import Tensor
-
+from halation.data.batch import DataFacts
 from halation.errors import HalationError
+from halation.geometry import Size, parse_size
 from halation.models.base import DiffusionModel
-from halation.training.checkpoints import Checkpoint, Checkpoints
+from halation.parallel.sharding import local
+from halation.training.checkpoints import Checkpoint, Parts
 from halation.training.optimizer import Optimizer
 
 # The entries of a run's identity that sampling needs too.
@@ -22,39 +23,55 @@ class TrainState:
     optimizer: Optimizer
     identity: dict[str, Any]  # the settings that must not change on a resume, by their names for the user
     config: dict[str, Any]
+    facts: DataFacts
     iteration: int = 0
     skipped_steps: int = 0
 
-    def save(self, checkpoints: Checkpoints) -> None:
-        parts = self._tensors()
-        if not all(value.isfinite().all() for tensors in parts.values() for value in tensors.values()):
+    def record(self) -> dict[str, Any]:
+        return {
+            "identity": self.identity,
+            "config": self.config,
+            "data": asdict(self.facts),
+            "skipped_steps": self.skipped_steps,
+        }
+
+    def tensors(self) -> Parts:
+        """This rank's rows of them."""
+        parts = {"model": self.model.network.state_dict(), "optimizer": self.optimizer.state_dict()}
+        parts |= {"ema": self.model.ema.weights} if self.model.ema else {}
+        parts = {part: {name: local(value) for name, value in values.items()} for part, values in parts.items()}
+        if not all(value.isfinite().all() for values in parts.values() for value in values.values()):
             raise HalationError(f"step {self.iteration} overflowed the weights, so it is not saved; lower optimizer.lr")
-        record = {"identity": self.identity, "config": self.config, "skipped_steps": self.skipped_steps}
-        checkpoints.save(self.iteration, parts, record)
+        return parts
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        saved = checkpoint.record["identity"]
-        changes = [_change(key, saved[key], now) for key, now in self.identity.items() if saved.get(key, now) != now]
-        if changes:
-            raise HalationError(
-                f"{checkpoint.path} belongs to a different run:\n  "
-                + "\n  ".join(changes)
-                + "\nUndo the change to resume, or give the new run its own job.path_local."
-            )
-        self.model.network.load_state_dict(checkpoint.load("model"))
-        self.optimizer.load_state_dict(checkpoint.load("optimizer"))
+        checkpoint.load_all("model", self.model.network.state_dict())
+        for name in checkpoint.names("optimizer"):
+            checkpoint.load("optimizer", name, self.optimizer.new_state(name))
         if self.model.ema:
-            for name, value in checkpoint.load("ema").items():
-                self.model.ema.weights[name].copy_(value)
+            checkpoint.load_all("ema", self.model.ema.weights)
         self.iteration, self.skipped_steps = checkpoint.step, checkpoint.record["skipped_steps"]
 
-    def _tensors(self) -> dict[str, dict[str, Tensor]]:
-        parts = {"model": self.model.network.state_dict(), "optimizer": self.optimizer.state_dict()}
-        return parts | {"ema": self.model.ema.weights} if self.model.ema else parts
+
+def saved_facts(checkpoint: Checkpoint) -> DataFacts:
+    record = checkpoint.record
+    if "data" not in record:  # Format 1, which had only class-conditional pictures of one size.
+        return DataFacts(parse_size(record["identity"]["data.size"]), class_names=record["identity"][CLASSES_KEY])
+    return DataFacts(**record["data"] | {"size": Size(*record["data"]["size"])})
+
+
+def check_same_run(checkpoint: Checkpoint, identity: dict[str, Any]) -> None:
+    saved = checkpoint.record["identity"]
+    if changes := [_change(key, saved[key], now) for key, now in identity.items() if saved.get(key, now) != now]:
+        raise HalationError(
+            f"{checkpoint.path} belongs to a different run:\n  "
+            + "\n  ".join(changes)
+            + "\nUndo the change to resume, or give the new run its own job.path_local."
+        )
 
 
 def _change(key: str, was: Any, now: Any) -> str:
-    if isinstance(was, list):
+    if key == CLASSES_KEY:
         gained, lost = ([item for item in one if item not in other][:5] for one, other in ((now, was), (was, now)))
         return f"{key}: gained {gained}, lost {lost}"
     return f"{key}: was {was}, is now {now}"

@@ -2,47 +2,66 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
-from dataclasses import replace
-from typing import Any, SupportsFloat
+from contextlib import closing, nullcontext
+from pathlib import Path
+from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from halation.data.batches import Batch, Batches
+from halation.data.batch import Batch, Clips
+from halation.data.batches import Batches
+from halation.data.latents import BatchEncoder, MicroBatch
 from halation.errors import HalationError
 from halation.models.base import StepOutput
+from halation.parallel.layout import Layout
+from halation.parallel.sharding import set_last_micro_batch
 from halation.terminal import progress
-from halation.training.checkpoints import Checkpoints
+from halation.training.averages import Averages
 from halation.training.clock import Clock
 from halation.training.config import Config
 from halation.training.hooks import Callback
 from halation.training.loggers import Logger
 from halation.training.run_folder import RunFolder
-from halation.training.signals import deferred_stop
+from halation.training.saver import Saver
+from halation.training.signals import deferred_stop, share_signals
 from halation.training.state import TrainState
 
 log = logging.getLogger(__name__)
 
 
+class _Step(NamedTuple):
+    batch: Batch  # of the last micro-batch, as are the next two
+    latents: Clips
+    output: StepOutput
+    loss: float  # over the global batch
+    parts: Averages  # of the loss
+
+
 class Trainer:
+    """One loop for every model and number of devices. Every rank runs all of it, and the first has the loggers."""
+
     def __init__(
         self,
         config: Config,
         state: TrainState,
         batches: Batches,
+        encoder: BatchEncoder,
+        layout: Layout,
         run: RunFolder,
         callbacks: Sequence[Callback],
         loggers: Sequence[Logger],
     ) -> None:
-        self.config, self.model, self.run = config, state.model, run
+        self.config, self.model, self.run, self.dataset = config, state.model, run, batches.dataset
+        self.rank = layout.world.rank
         self.clock = Clock(state.model.device)
-        self._state, self._batches, self._callbacks, self._loggers = state, batches, callbacks, loggers
-        self._checkpoints = Checkpoints(run.checkpoints)
+        self._state, self._batches, self._encoder, self._layout = state, batches, encoder, layout
+        self._callbacks, self._loggers = callbacks, loggers
+        background = config.trainer.save_in_background
+        self._saver = Saver(run.checkpoints, layout, layout.world.size > 1 if background is None else background)
         self._row: dict[str, float] = {}
         self._skipped_in_a_row = 0
-        self._last_good: tuple[Batch, Tensor] | None = None  # a micro-batch and its latents
+        self._last_good: _Step | None = None
         self._saved_step = state.iteration
         for callback in callbacks:
             callback.trainer = self
@@ -61,56 +80,71 @@ class Trainer:
         for logger in self._loggers:
             logger.image(self.iteration, key, image, caption)
 
+    def log_video(self, key: str, path: Path, caption: str = "") -> None:
+        """Record an mp4 file in every logger that plays video."""
+        for logger in self._loggers:
+            logger.video(self.iteration, key, path, caption)
+
     def train(self) -> None:
-        settings = self.config.trainer
+        settings, world = self.config.trainer, self._layout.world
         with (
             deferred_stop() as signals,
+            closing(self._saver),
             closing(self._batches.training(self.iteration, settings.max_iter)) as batches,
             progress("Training", settings.max_iter, self.iteration) as advance,
         ):
             self._call("on_train_start")
-            while self.iteration < settings.max_iter and not signals:
+            while not (stopped := share_signals(signals, world)) and self.iteration < settings.max_iter:
+                self._saver.check()
                 try:
-                    batch, latents, output, loss = self._accumulate(batches)
+                    step = self._accumulate(batches)
                 except Exception:
-                    if not signals:
+                    if not signals or world.size > 1:
                         raise
-                    break  # The signal has also reached a helper process, such as the compiler. The weights are whole.
-                self._finish_step(batch, latents, output, loss)
+                    stopped = True  # The signal has also reached a helper process, such as the compiler.
+                    break
+                self._finish_step(step)
                 if self.iteration % settings.save_iter == 0:
                     self._save()
                 advance()
             if self._skipped_in_a_row and self._last_good is None:
                 raise self._diverged()
             self._save()
+            self._saver.wait()
             self._call("on_train_end")
             self._write_row()
-            if signals:
+            if stopped and self.rank == 0:
                 log.warning("Stopped, with step %d saved. The same command resumes.", self._saved_step)
+            world.barrier()  # torchrun ends the other ranks as soon as one exits on a signal
 
-    def _accumulate(self, batches: Iterator[Batch]) -> tuple[Batch, Tensor, StepOutput, Tensor]:
-        """A step's gradients. Gives the last micro-batch with its latents and output, and the whole step's loss."""
-        count = self.config.trainer.grad_accum_iter
-        loss = torch.zeros((), device=self.model.device)
-        for _ in range(count):
+    def _accumulate(self, batches: Iterator[MicroBatch]) -> _Step:
+        """A step's gradients: those of the mean loss of the global batch, however it is shared out."""
+        layout, samples = self._layout, self.config.data.global_batch_size
+        total, parts = torch.zeros((), dtype=torch.float64, device=self.model.device), Averages(layout)
+        while True:
             with self.clock.phase("data_wait"):
-                batch = next(batches)
-            self._call("on_training_step_start", batch)
+                micro = next(batches)
+            self._call("on_training_step_start", micro.batch)
             with self.clock.phase("tokenizer"):
-                latents, vae_flops = self.model.tokenizer.encode_and_count(batch["pixels"])
+                latents, encoding = self._encoder.encode(micro)
             with self.clock.phase("model"):
-                output = self.model.training_step(batch, latents)
-                (output["sample_losses"].mean() / count).backward()
-            output["sample_losses"] = output["sample_losses"].detach()
-            output["work"] = replace(output["work"], vae_flops=vae_flops)
-            micro_loss = output["sample_losses"].mean()
-            loss += micro_loss / count
-            self._call("on_training_step_batch_end", batch, output, micro_loss)
+                set_last_micro_batch(self.model.network, micro.ends_step)
+                output = self.model.training_step(micro.batch, latents)
+                (output["sample_losses"].sum() * (layout.world.size / samples)).backward()  # Ranks are averaged.
+            losses = output["sample_losses"] = output["sample_losses"].detach()
+            output["work"] = output["work"].shared_by(layout.sequence.size) + encoding
+            total += losses.sum(dtype=torch.float64)
+            parts.add_where_present("train/", output.get("metrics", {}))
+            self._call("on_training_step_batch_end", micro.batch, output, losses.mean())
+            if micro.ends_step:
+                break
         self._write_row()  # what hooks have logged under the old count
-        return batch, latents, output, loss
+        (loss,) = layout.world.sum([float(total) / (samples * layout.sequence.size)])
+        return _Step(micro.batch, latents, output, loss, parts)
 
-    def _finish_step(self, batch: Batch, latents: Tensor, output: StepOutput, loss: Tensor) -> None:
+    def _finish_step(self, step: _Step) -> None:
         settings, state = self.config.trainer, self._state
+        loss = torch.tensor(step.loss, device=self.model.device)
         state.iteration += 1
         with self.clock.phase("optimizer"):
             grad_norm = state.optimizer.step(self.iteration, loss)
@@ -119,19 +153,20 @@ class Trainer:
         if grad_norm is None:
             self._note_skipped_step()
         else:
-            self._skipped_in_a_row, self._last_good = 0, (batch, latents)
+            self._skipped_in_a_row, self._last_good = 0, step
             if self._is_due(settings.logging_iter):
                 rate = self.config.optimizer.rate(self.iteration)
-                self.log({"train/loss": loss, "train/grad_norm": grad_norm, "train/lr": rate})
+                self.log({"train/loss": loss, "train/grad_norm": grad_norm, "train/lr": rate, **step.parts.means()})
         if settings.validation_iter and self._is_due(settings.validation_iter):
             self._validate()
-        self._call("on_training_step_end", batch, output, loss)
+        self._call("on_training_step_end", step.batch, step.output, loss)
         self._write_row()
 
     def _note_skipped_step(self) -> None:
         self._state.skipped_steps += 1
         self._skipped_in_a_row += 1
-        log.warning("Step %d has a non-finite loss or gradient; the weights are left as they were.", self.iteration)
+        if self.rank == 0:
+            log.warning("Step %d has a non-finite loss or gradient; the weights are left as they were.", self.iteration)
         self.log({"train/skipped_steps": self._state.skipped_steps})
         if self._skipped_in_a_row > self.config.trainer.max_skipped_steps:
             self._write_row()
@@ -145,16 +180,14 @@ class Trainer:
         )
 
     def _validate(self) -> None:
+        losses = Averages(self._layout)
         with self.clock.phase("validation", occasional=True), self.model.evaluating():
-            losses: dict[str, list[Tensor]] = {}
-            for batch in self._batches.held_out():
-                latents = self.model.tokenizer.encode(batch["pixels"])
-                losses.setdefault("val/loss", []).append(self.model.training_step(batch, latents)["sample_losses"])
-                if self.model.ema:
-                    with self.model.ema_scope():
-                        averaged = self.model.training_step(batch, latents)
-                    losses.setdefault("val/loss_ema", []).append(averaged["sample_losses"])
-            self.log({key: torch.cat(parts).mean() for key, parts in losses.items()})
+            for micro in self._batches.held_out():
+                latents, _ = self._encoder.encode(micro)
+                for key in ("val/loss", "val/loss_ema") if self.model.ema else ("val/loss",):
+                    with self.model.ema_scope() if key == "val/loss_ema" else nullcontext():
+                        losses.add(key, self.model.training_step(micro.batch, latents)["sample_losses"][micro.drawn])
+            self.log(losses.means())
 
     def _save(self) -> None:
         """Weights are saved only if they still give a finite loss on a batch that is known to be sound."""
@@ -162,14 +195,14 @@ class Trainer:
             return
         with self.clock.phase("saving", occasional=True):
             with self.model.evaluating():
-                if not self.model.training_step(*self._last_good)["sample_losses"].isfinite().all():
-                    raise self._diverged()
+                losses = self.model.training_step(self._last_good.batch, self._last_good.latents)["sample_losses"]
+            if any(self._layout.world.sum([not losses.isfinite().all()])):
+                raise self._diverged()
             for logger in self._loggers:
                 logger.flush()
-            self._state.save(self._checkpoints)
+            keep = None if self._skipped_in_a_row else self.config.trainer.keep_last
+            self._saver.save(self.iteration, self._state.tensors(), self._state.record(), keep)
             self._saved_step = self.iteration
-            if not self._skipped_in_a_row:
-                self._checkpoints.prune(self.config.trainer.keep_last)
 
     def _is_due(self, interval: int) -> bool:
         return self.iteration % interval == 0 or self.iteration == self.config.trainer.max_iter

@@ -1,6 +1,6 @@
 """The `model` section for `kind: dit`."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
@@ -31,6 +31,11 @@ class DiTConfig(Section):
             "num_heads": self.num_heads or num_heads,
             "patch_size": self.patch_size,
         }
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What must not change on a resume."""
+        return {**self.sizes, "shift": self.shift, "class_dropout": self.class_dropout}
 
     @model_validator(mode="after")
     def _check_width(self) -> Self:

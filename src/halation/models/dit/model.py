@@ -2,57 +2,93 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from halation.data.batch import Batch, Cost, SampleShape
+from halation.data.batch import Batch, Clips, Cost, DataFacts, SampleShape
+from halation.data.pixels import by_shape
 from halation.errors import HalationError
-from halation.flops import DiTShape, compute_dit_work
-from halation.geometry import Size, check_size
+from halation.flops import DiTShape, Work, compute_dit_work
 from halation.models import flow
 from halation.models.base import DiffusionModel, StepOutput
 from halation.models.dit.config import DiTConfig
-from halation.models.dit.network import DiT
+from halation.models.dit.network import DiT, Group, from_patches, initial_value, to_patches
+from halation.parallel.layout import divisors
+from halation.parallel.sequence import SequenceGroup
 from halation.tokenizer import WanTokenizer
 
 log = logging.getLogger(__name__)
 
 
 class DiTModel(DiffusionModel):
-    def __init__(
-        self, config: DiTConfig, size: Size, num_classes: int, tokenizer: WanTokenizer, precision: torch.dtype
-    ) -> None:
+    """Its network starts on the meta device. It trains on any buckets, and samples at the data's commonest size."""
+
+    def __init__(self, config: DiTConfig, facts: DataFacts, tokenizer: WanTokenizer, precision: torch.dtype) -> None:
         factor = tokenizer.spatial_compression_factor
-        reason = f"the tokenizer's {factor} times model.patch_size {config.patch_size}"
-        check_size(size, factor * config.patch_size, "data.size", reason)
         shape = DiTShape(
             **config.sizes,
             latent_channels=tokenizer.latent_ch,
-            latent_height=size.height // factor,
-            latent_width=size.width // factor,
-            num_classes=num_classes,
+            latent_height=facts.size.height // factor,
+            latent_width=facts.size.width // factor,
+            num_classes=len(facts.class_names),
         )
-        super().__init__(DiT(shape).to(tokenizer.device), tokenizer, precision)
-        self.config, self.shape, self.num_classes = config, shape, num_classes
+        with torch.device("meta"):
+            network = DiT(shape)
+        super().__init__(network, tokenizer, precision)
+        self.config, self.shape, self.num_classes = config, shape, shape.num_classes
         self._warned_of_guidance = False
 
-    def training_step(self, batch: Batch, latents: Tensor) -> StepOutput:
-        clean = latents[:, :, 0].float()
-        randomness = flow.SampleRandomness(batch["seeds"], self.device)
-        sigma = flow.draw_sigma(randomness, self.config.shift)
-        dropped = randomness.chance(self.config.class_dropout if self.training else 0)
-        noisy, target = flow.add_noise(clean, randomness.normal(*clean.shape[1:]), sigma)
-        velocity = self.run_network(noisy, sigma, batch["labels"].masked_fill(dropped, self.num_classes))
+    def initial_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
+        generator = torch.Generator().manual_seed(seed)
+        for name, value in self.network.state_dict().items():
+            yield name, initial_value(name, value.shape, generator)
+
+    def check_sequence_parallel(self, size: int) -> None:
+        if (heads := self.shape.num_heads) % size:
+            raise HalationError(
+                f"parallel.sequence_parallel_size is {size}, which does not divide the model's {heads} heads; "
+                f"use one of {divisors(heads)}"
+            )
+
+    def training_step(self, batch: Batch, latents: Clips) -> StepOutput:
+        order, groups, targets, work = [], [], [], Work()
+        for places, stacked in by_shape(latents):
+            clean = stacked[:, :, 0].float()
+            randomness = flow.SampleRandomness([batch["seeds"][place] for place in places], self.device)
+            sigma = flow.draw_sigma(randomness, self.config.shift)
+            dropped = randomness.chance(self.config.class_dropout if self.training else 0)
+            noisy, target = flow.add_noise(clean, randomness.normal(*clean.shape[1:]), sigma)
+            order += places
+            groups.append(Group(noisy, sigma, batch["labels"][places].masked_fill(dropped, self.num_classes)))
+            targets.append(to_patches(target, self.shape.patch_size))
+            work += self._work(*clean.shape[2:], len(places))
+        shares = [
+            (velocity - target[:, self.sequence.own(target.shape[1])]).square().sum((1, 2)) / target[0].numel()
+            for velocity, target in zip(self.run_network(groups, self.sequence), targets, strict=True)
+        ]
+        back = torch.tensor(order, device=self.device).argsort()
         return StepOutput(
-            sample_losses=(velocity - target).square().flatten(1).mean(1),
-            sigma=sigma,
-            work=compute_dit_work(self.shape, len(clean), self.config.activation_checkpointing.mode == "full"),
+            sample_losses=self.sequence.sum(torch.cat(shares))[back],
+            sigma=torch.cat([group.sigma for group in groups])[back],
+            work=work,
         )
 
     def cost(self, sample: SampleShape) -> Cost:
-        return Cost(self.shape.tokens, compute_dit_work(self.shape, 1).forward_flops)
+        factor = self.tokenizer.spatial_compression_factor
+        work = self._work(sample.size.height // factor, sample.size.width // factor, 1)
+        return Cost(work.tokens, work.forward_flops)
+
+    def _work(self, height: int, width: int, samples: int) -> Work:
+        shape = replace(self.shape, latent_height=height, latent_width=width)
+        return compute_dit_work(shape, samples, self.config.activation_checkpointing.mode == "full")
+
+    def velocity(self, latents: Tensor, sigma: Tensor, labels: Tensor) -> Tensor:
+        """At latents [B,C,H,W], all on this rank."""
+        (patches,) = self.run_network([Group(latents, sigma, labels)], SequenceGroup())
+        return from_patches(patches.float(), latents.shape, self.shape.patch_size)
 
     def check_class_ids(self, class_ids: Sequence[int]) -> None:
         for class_id in class_ids:
@@ -82,9 +118,8 @@ class DiTModel(DiffusionModel):
 
         def guided(x: Tensor, sigma: Tensor) -> Tensor:
             if cfg_scale == 1:
-                return self.run_network(x, sigma, labels).float()
-            both = self.run_network(torch.cat([x, x]), sigma.repeat(2), with_null)
-            conditional, unconditional = both.float().chunk(2)
+                return self.velocity(x, sigma, labels)
+            conditional, unconditional = self.velocity(torch.cat([x, x]), sigma.repeat(2), with_null).chunk(2)
             return unconditional + cfg_scale * (conditional - unconditional)
 
         shape = (self.shape.latent_channels, self.shape.latent_height, self.shape.latent_width)

@@ -1,10 +1,22 @@
 """The DiT network: patches with fixed positions, through blocks that time and class modulate (adaLN-Zero)."""
 
+from functools import lru_cache
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from halation.flops.dit import MLP_RATIO, TIME_FEATURES, DiTShape
+from halation.parallel.sequence import SequenceGroup
+
+
+class Group(NamedTuple):
+    """Samples of one size."""
+
+    latents: Tensor  # [B,C,H,W]
+    sigma: Tensor  # [B], in [0, 1]
+    labels: Tensor  # [B]
 
 
 def sinusoids(positions: Tensor, features: int) -> tuple[Tensor, Tensor]:
@@ -14,10 +26,24 @@ def sinusoids(positions: Tensor, features: int) -> tuple[Tensor, Tensor]:
     return angles.sin(), angles.cos()
 
 
-def grid_positions(rows: int, columns: int, features: int) -> Tensor:
+@lru_cache(maxsize=64)
+def grid_positions(rows: int, columns: int, features: int, device: torch.device) -> Tensor:
     """[rows * columns, features]: half for the column, half for the row."""
     row, column = torch.meshgrid(torch.arange(rows), torch.arange(columns), indexing="ij")
-    return torch.cat([*sinusoids(column.flatten(), features // 2), *sinusoids(row.flatten(), features // 2)], dim=1)
+    halves = [*sinusoids(column.flatten(), features // 2), *sinusoids(row.flatten(), features // 2)]
+    return torch.cat(halves, dim=1).to(device)
+
+
+def to_patches(latents: Tensor, patch: int) -> Tensor:
+    """[B,C,H,W] as [B, tokens, features]."""
+    patches = latents.unflatten(3, (-1, patch)).unflatten(2, (-1, patch)).permute(0, 2, 4, 3, 5, 1)
+    return patches.flatten(3).flatten(1, 2)
+
+
+def from_patches(patches: Tensor, shape: torch.Size, patch: int) -> Tensor:
+    batch, channels, height, width = shape
+    grid = patches.reshape(batch, height // patch, width // patch, patch, patch, channels)
+    return grid.permute(0, 5, 1, 3, 2, 4).reshape(shape)
 
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
@@ -42,23 +68,28 @@ class Block(nn.Module):
         self.mlp_in = nn.Linear(width, MLP_RATIO * width)
         self.mlp_out = nn.Linear(MLP_RATIO * width, width)
 
-    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
-        """Tokens [B,N,D] and their condition [B,1,D]."""
+    def forward(
+        self, groups: list[Tensor], conditions: list[Tensor], lengths: list[int], sequence: SequenceGroup
+    ) -> list[Tensor]:
+        """All sizes in one call, because sharded ranks must call a block equally often."""
+        return [self._run(*group, sequence) for group in zip(groups, conditions, lengths, strict=True)]
+
+    def _run(self, x: Tensor, condition: Tensor, length: int, sequence: SequenceGroup) -> Tensor:
+        """This rank's run [B,N,D] of `length` tokens, and their condition [B,1,D]."""
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self.modulation(condition).chunk(6, dim=-1)
-        qkv = self.qkv(modulate(x, shift, scale)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        x = x + gate * self.attention_out(attend(*qkv.unbind()).transpose(1, 2).flatten(2))
+        qkv = self.qkv(modulate(x, shift, scale)).unflatten(-1, (3, self.heads, x.shape[-1] // self.heads))
+        qkv = sequence.to_heads(qkv.permute(1, 3, 2, 0, 4), length).permute(2, 3, 1, 0, 4)  # [3,B,heads,tokens,d]
+        attended = sequence.to_tokens(attend(*qkv.unbind()).permute(2, 1, 0, 3)).permute(2, 0, 1, 3)
+        x = x + gate * self.attention_out(attended.flatten(2))
         hidden = F.gelu(self.mlp_in(modulate(x, mlp_shift, mlp_scale)), approximate="tanh")
         return x + mlp_gate * self.mlp_out(hidden)
 
 
 class DiT(nn.Module):
-    positions: Tensor
-
     def __init__(self, shape: DiTShape) -> None:
         super().__init__()
-        width, patch = shape.hidden_size, shape.patch_size
-        self.shape = shape
-        self.grid = (shape.latent_height // patch, shape.latent_width // patch)
+        self.width = width = shape.hidden_size
+        self.patch = shape.patch_size
         self.patch_in = nn.Linear(shape.patch_features, width)
         self.time_in = nn.Linear(TIME_FEATURES, width)
         self.time_out = nn.Linear(width, width)
@@ -66,27 +97,29 @@ class DiT(nn.Module):
         self.blocks = nn.ModuleList(Block(width, shape.num_heads) for _ in range(shape.depth))
         self.modulation = nn.Linear(width, 2 * width)
         self.patch_out = nn.Linear(width, shape.patch_features)
-        self.register_buffer("positions", grid_positions(*self.grid, width), persistent=False)
-        self._initialise()
 
-    def _initialise(self) -> None:
-        for name, parameter in self.named_parameters():
-            if name.endswith("bias") or "modulation" in name or name.startswith("patch_out"):
-                nn.init.zeros_(parameter)  # Each block starts as the identity, and the output as zero.
-            elif name.startswith(("time_", "classes")):
-                nn.init.normal_(parameter, std=0.02)
-            else:
-                nn.init.xavier_uniform_(parameter)
-
-    def forward(self, latents: Tensor, sigma: Tensor, labels: Tensor) -> Tensor:
-        """The velocity at latents [B,C,H,W], given noise levels [B] in [0, 1] and class ids [B]."""
-        (rows, columns), patch = self.grid, self.shape.patch_size
-        patches = latents.reshape(len(latents), -1, rows, patch, columns, patch).permute(0, 2, 4, 3, 5, 1)
-        x = self.patch_in(patches.flatten(3).flatten(1, 2)) + self.positions
-        sines, cosines = sinusoids(1000 * sigma, TIME_FEATURES)
-        time = self.time_out(F.silu(self.time_in(torch.cat([cosines, sines], dim=1))))
-        condition = F.silu(time + self.classes(labels))[:, None]
+    def forward(self, groups: list[Group], sequence: SequenceGroup) -> list[Tensor]:
+        """Each group's velocity, as this rank's run of its patches."""
+        tokens, conditions, lengths = [], [], []
+        for latents, sigma, labels in groups:
+            rows, columns = (side // self.patch for side in latents.shape[2:])
+            own, positions = sequence.own(rows * columns), grid_positions(rows, columns, self.width, latents.device)
+            tokens.append(self.patch_in(to_patches(latents, self.patch)[:, own]) + positions[own])
+            sines, cosines = sinusoids(1000 * sigma, TIME_FEATURES)
+            time = self.time_out(F.silu(self.time_in(torch.cat([cosines, sines], dim=1))))
+            conditions.append(F.silu(time + self.classes(labels))[:, None])
+            lengths.append(rows * columns)
         for block in self.blocks:
-            x = block(x, condition)
-        x = self.patch_out(modulate(x, *self.modulation(condition).chunk(2, dim=-1)))
-        return x.reshape(patches.shape).permute(0, 5, 1, 3, 2, 4).reshape(latents.shape)
+            tokens = block(tokens, conditions, lengths, sequence)
+        return [
+            self.patch_out(modulate(x, *self.modulation(condition).chunk(2, dim=-1)))
+            for x, condition in zip(tokens, conditions, strict=True)
+        ]
+
+
+def initial_value(name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
+    if name.endswith("bias") or "modulation" in name or name.startswith("patch_out"):
+        return torch.zeros(shape)  # Each block starts as the identity, and the output as zero.
+    if name.startswith(("time_", "classes")):
+        return nn.init.normal_(torch.empty(shape), std=0.02, generator=generator)
+    return nn.init.xavier_uniform_(torch.empty(shape), generator=generator)

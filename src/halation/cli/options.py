@@ -1,0 +1,17 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+DataPath = Annotated[Path, Argument(help="A dataset of any layout, or one file.")]
+Sizes = Annotated[
+    str | None, Option(help="WIDTHxHEIGHT, a tier (256, 480, 720), or several with commas. Each file's own by default.")
+]
+Frames = Annotated[int | None, Option(help="The most frames in a window, 4n+1. The whole clip by default.")]
+Fps = Annotated[float | None, Option(help="Retime video to this rate.")]
+Windows = Annotated[int | None, Option(min=1, help="The most windows of a clip, as data.windows; 32 by default.")]
+Camera = Annotated[str | None, Option(help="The camera of a LeRobot dataset.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON alone.")]
+Tokenizer = Annotated[str, Option(help="A Wan VAE: a file, a folder or a Hugging Face id.")]

@@ -1,0 +1,145 @@
+"""The latent cache: a safetensors file for each sample, named by everything that decides its numbers."""
+
+import hashlib
+import json
+import os
+import re
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from halation import files
+from halation.data.samples import Sample, View
+from halation.devices import dtype_name
+from halation.errors import HalationError, check_format
+from halation.tokenizer import WanTokenizer
+
+FORMAT_VERSION = 1
+# Raise this with any change to the pixels that a file, window and size give.
+PREPROCESSING_VERSION = 1
+TENSOR = "latents"  # [windows, C, T, h, w]
+
+_ABOUT = "halation"  # the key of an entry's metadata
+_ENTRY = re.compile(r"[^.].*\.([0-9a-f]{24})\.safetensors")
+_ABANDONED_AFTER_S = 3600
+
+
+class Entry(NamedTuple):
+    latents: Tensor  # [C,T,h,w] of one window
+    about: dict[str, Any]
+
+
+def scan_path(folder: Path, data: Path) -> Path:
+    """Where a cache keeps the scan of one dataset, with the hashes of its files."""
+    return folder / "scans" / f"{hashlib.sha256(os.fsencode(data.resolve())).hexdigest()[:16]}.jsonl"
+
+
+class LatentCache:
+    def __init__(self, folder: Path, tokenizer: WanTokenizer) -> None:
+        self.folder = folder
+        self._tokenizer = {
+            "tokenizer": tokenizer.fingerprint,
+            "dtype": dtype_name(tokenizer.dtype),
+            "compute_dtype": dtype_name(tokenizer.compute_dtype),
+        }
+        if (marker := folder / files.CACHE_RECORD).exists():
+            check_format(files.read_json(marker).get("format_version"), FORMAT_VERSION, marker)
+        names = (path.name for path in folder.glob("*.safetensors"))
+        self._names = {match[1]: match[0] for match in map(_ENTRY.fullmatch, names) if match}
+
+    def prepare(self) -> None:
+        """Mark the folder, so that it is not taken for data, and clear away what killed writers have left."""
+        if not (marker := self.folder / files.CACHE_RECORD).exists():
+            with files.atomic(marker, shared=True) as scratch:
+                scratch.write_text(json.dumps({"format_version": FORMAT_VERSION}))
+        for left in self.folder.glob(".*.partial"):
+            with suppress(OSError):  # A younger one may be another process's, at work now.
+                if time.time() - left.stat().st_mtime > _ABANDONED_AFTER_S:
+                    left.unlink()
+
+    def path(self, sample: Sample) -> Path:
+        """The file's name is there for people. The key alone finds an entry, so a renamed file keeps its own."""
+        times = [[round(moment, 6) for moment in sample.times(window)] for window in range(len(sample.starts))]
+        decisive = [PREPROCESSING_VERSION, sample.file.digest, times, sample.fps, sample.size, View().crop]
+        key = hashlib.sha256(json.dumps([*decisive, *self._tokenizer.values()]).encode()).hexdigest()[:24]
+        stem = re.sub(r"[^\w-]", "_", PurePath(str(sample.record.source)).stem)[:40] or "_"
+        own = self.folder / f"{stem}.{key}.safetensors"
+        return own if key not in self._names or own.exists() else self.folder / self._names[key]
+
+    def write(self, sample: Sample, path: Path, latents: Tensor) -> None:
+        latents = latents.cpu().contiguous()
+        about = {
+            "format_version": FORMAT_VERSION,
+            "name": path.name,
+            "source": sample.name,
+            "size": str(sample.size),
+            "frames": sample.frames,
+            "fps": sample.fps,
+            "starts": list(sample.starts),
+            "shape": latents.shape,
+            "crc32": [_checksum(window) for window in latents],
+            **self._tokenizer,
+        }
+        with files.atomic(path, shared=True) as scratch:
+            scratch.write_bytes(save({TENSOR: latents}, {_ABOUT: json.dumps(about)}))
+
+
+def check_entry(path: Path, *, values: bool) -> None:
+    """Raise unless the entry is whole and in its own place. Without `values`, only its header is read."""
+    with _opened(path) as (stored, about):
+        _check_place(path, about)
+        for window in range(len(about["crc32"])) if values else ():
+            _window(stored, about, window)
+
+
+def read_window(path: Path, window: int, *, in_place: bool = True) -> Entry:
+    with _opened(path) as (stored, about):
+        if in_place:
+            _check_place(path, about)
+        if window >= (count := len(about["crc32"])):
+            raise HalationError(f"{path} has windows 0 to {count - 1}, and no window {window}")
+        return Entry(_window(stored, about, window), about)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
+    try:
+        with safe_open(path, "pt") as file:
+            if _ABOUT not in (metadata := file.metadata() or {}):
+                raise HalationError(f"{path} was not written by `halation encode`")
+            about = json.loads(metadata[_ABOUT])
+            check_format(about["format_version"], FORMAT_VERSION, path)
+            stored = file.get_slice(TENSOR)
+            if stored.get_shape() != about["shape"]:
+                raise ValueError("its shape is not the one that it states")
+            yield stored, about
+    except HalationError:
+        raise
+    except FileNotFoundError as error:
+        raise HalationError(f"{path} does not exist") from error
+    except (OSError, SafetensorError, ValueError, LookupError, TypeError) as error:
+        raise HalationError(f"{path} is cut off or damaged ({error})") from error
+
+
+def _check_place(path: Path, about: dict[str, Any]) -> None:
+    if about["name"].split(".")[-2] != path.name.split(".")[-2]:
+        raise HalationError(f"{path} holds the latents of another entry, {about['name']}")
+
+
+def _window(stored: Any, about: dict[str, Any], window: int) -> Tensor:
+    latents = stored[window].clone()  # off the mapped file, which may be replaced
+    if _checksum(latents) != about["crc32"][window]:
+        raise ValueError(f"window {window} does not match its checksum")
+    return latents
+
+
+def _checksum(latents: Tensor) -> int:
+    return zlib.crc32(latents.flatten().view(torch.uint8).numpy().data)

@@ -1,0 +1,168 @@
+"""Encoding the samples that a latent cache lacks."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from halation.data.cache import LatentCache, check_entry
+from halation.data.dataset import Dataset
+from halation.data.pixels import encode_clips, to_pixels
+from halation.data.prefetch import prefetched
+from halation.data.records import Note
+from halation.data.samples import Sample, View
+from halation.data.scan import digest_of, reason_in, stamp_of
+from halation.devices import missing_for_compile
+from halation.errors import HalationError
+from halation.flops import compute_wan_vae_encoder_flops
+from halation.media import Source
+from halation.parallel.world import World
+from halation.terminal import progress
+from halation.tokenizer import WanTokenizer
+
+MAX_WINDOW_PIXELS = 2**30  # 12 GiB as floats
+
+_PIXELS_PER_CALL = 2**22
+# Roughly the work of a minute, which is what the tuned path takes to build.
+_WORTH_COMPILING_FLOPS = {"cpu": 10**13, "cuda": 10**16}
+
+_Read = tuple[Path, np.ndarray | HalationError]  # an entry, and the frames of one of its windows
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Filled:
+    """Media files, over all ranks. A file with several samples is reused only if all of them are."""
+
+    encoded: set[Source] = field(default_factory=set)
+    reused: set[Source] = field(default_factory=set)
+    failed: list[Note] = field(default_factory=list)
+
+
+def fill_cache(
+    cache: LatentCache,
+    dataset: Dataset,
+    tokenizer: WanTokenizer,
+    world: World,
+    *,
+    threads: int,
+    check_values: bool,
+    tuned: bool | None = None,
+) -> Filled:
+    """The ranks deal out the entries. `tuned` is by default chosen by the amount of work."""
+    entries: dict[Path, list[Sample]] = {}
+    for sample in dataset.samples:
+        entries.setdefault(cache.path(sample), []).append(sample)
+    paths = list(entries)
+    with progress("Checking the cache", len(paths[world.rank :: world.size])) as advance:
+        absent = []
+        for index in range(world.rank, len(paths), world.size):
+            absent += [] if _is_sound(paths[index], check_values) else [index]
+            advance()
+    # Dealt out again, so that every rank has work after a restart too.
+    missing = [paths[index] for index in sorted(index for part in world.gather(absent) for index in part)]
+    mine = {path: entries[path][0] for path in missing[world.rank :: world.size]}
+    if missing and world.rank == 0:
+        log.info("Encoding %d of %d entries into %s.", len(missing), len(paths), cache.folder)
+    if mine:
+        cache.prepare()
+        _tune(tokenizer, list(mine.values()), tuned, cache.folder)
+    faults = {path: fault for part in world.gather(_encode(cache, mine, tokenizer, threads)) for path, fault in part}
+
+    filled = Filled()
+    for path in missing:
+        if path in faults:
+            filled.failed += [Note(str(sample.record.source), faults[path]) for sample in entries[path]]
+        else:
+            filled.encoded.update(sample.record.source for sample in entries[path])
+    kept = entries.keys() - set(missing)
+    filled.reused = {sample.record.source for path in kept for sample in entries[path]} - filled.encoded
+    return filled
+
+
+def _is_sound(path: Path, values: bool) -> bool:
+    if not path.exists():
+        return False
+    try:
+        check_entry(path, values=values)
+    except HalationError as error:
+        log.warning("%s; it will be encoded again.", error)
+        return False
+    return True
+
+
+def _tune(tokenizer: WanTokenizer, samples: list[Sample], tuned: bool | None, folder: Path) -> None:
+    if tuned is None:
+        flops = sum(
+            compute_wan_vae_encoder_flops(len(each.starts), each.frames, *each.size[::-1], tokenizer.vae.shape)
+            for each in samples
+        )
+        tuned = flops > _WORTH_COMPILING_FLOPS.get(tokenizer.device.type, 0)
+        if tuned and (missing := missing_for_compile(tokenizer.device)):
+            log.warning("The tokenizer runs eagerly, because compiling it needs %s.", missing)
+            return
+    if tuned:
+        log.info("Compiling the tokenizer.")
+        tokenizer.compile(dynamic=True, output_dir=folder)
+
+
+def _encode(
+    cache: LatentCache, entries: dict[Path, Sample], tokenizer: WanTokenizer, threads: int
+) -> list[tuple[Path, str]]:
+    """Write each entry as soon as its last window is done. Gives those that could not be made, with the reasons."""
+    faults: dict[Path, str] = {}
+    begun: dict[Path, list[torch.Tensor]] = {}
+
+    def read(job: tuple[Path, int]) -> _Read:
+        path, window = job
+        try:
+            return path, HalationError(faults[path]) if path in faults else _read(entries[path], window)
+        except HalationError as error:
+            return path, error
+
+    jobs = [(path, window) for path, sample in entries.items() for window in range(len(sample.starts))]
+    with progress("Encoding", len(jobs)) as advance:
+        for group in _groups(prefetched(read, jobs, threads)):
+            sound = [torch.from_numpy(clip) for _, clip in group if isinstance(clip, np.ndarray)]
+            latents = iter(encode_clips(tokenizer, [to_pixels(clip.to(tokenizer.device)) for clip in sound])[0])
+            for path, clip in group:
+                sample, windows = entries[path], begun.setdefault(path, [])
+                if isinstance(clip, HalationError):
+                    faults.setdefault(path, reason_in(clip, sample.record.source))
+                elif (encoded := next(latents).cpu()).isfinite().all():
+                    windows.append(encoded)
+                else:
+                    faults.setdefault(path, "its latents are not finite; try another dtype")
+                if path in faults:
+                    del begun[path]
+                elif len(windows) == len(sample.starts):
+                    cache.write(sample, path, torch.stack(begun.pop(path)))
+                advance()
+    return list(faults.items())
+
+
+def _read(sample: Sample, window: int) -> np.ndarray:
+    if sample.frames * sample.size.width * sample.size.height > MAX_WINDOW_PIXELS:
+        raise HalationError(f"{sample.frames} frames of {sample.size} are too many at once; set the frames or the size")
+    clip, source, file = sample.read(View(window)), sample.record.source, sample.file
+    # Or the new content's latents would be kept under the old content's key.
+    if sample.record.picture is None and stamp_of(source) != file.stamp and digest_of(source) != file.digest:
+        raise HalationError("it has changed since it was scanned")
+    return clip
+
+
+def _groups(reads: Iterator[_Read]) -> Iterator[list[_Read]]:
+    """Enough small clips at a time to keep the device busy."""
+    group, pixels = [], 0
+    for path, clip in reads:
+        group.append((path, clip))
+        pixels += clip.size // 3 if isinstance(clip, np.ndarray) else 0
+        if pixels >= _PIXELS_PER_CALL or len(group) == 64:
+            yield group
+            group, pixels = [], 0
+    if group:
+        yield group

@@ -1,0 +1,45 @@
+"""Sharing a step's samples among ranks and micro-batches, by what they cost."""
+
+from collections.abc import Sequence
+
+from halation.data.batch import Cost
+
+
+def pack(costs: Sequence[Cost], ranks: int, micro_batches: int, token_budget: int | None) -> list[list[list[int]]]:
+    """The places of the samples in each micro-batch of each rank.
+
+    All ranks get as many micro-batches: `micro_batches`, or the fewest above that which keep the budget. None is empty.
+    `ranks` must divide the number of samples, and each sample must fit the budget alone.
+    """
+    most = len(costs) // ranks
+    needed = -(-sum(cost.tokens for cost in costs) // (token_budget * ranks)) if token_budget else 1
+    count = min(max(micro_batches, needed), most)
+    while (packs := _fill(costs, ranks * count, token_budget if count < most else None, count == most)) is None:
+        count += 1
+    if len(set(costs)) == 1:
+        return [packs[rank * count : (rank + 1) * count] for rank in range(ranks)]
+    # Sharded ranks wait for one another in every micro-batch, so packs of like cost run side by side. Each round is
+    # dealt in the direction opposite to the last, which evens out the ranks' totals too.
+    packs.sort(key=lambda places: -sum(costs[place].flops for place in places))
+    rounds = [packs[turn * ranks : (turn + 1) * ranks][:: -1 if turn % 2 else 1] for turn in range(count)]
+    return [[turn[rank] for turn in rounds] for rank in range(ranks)]
+
+
+def _fill(costs: Sequence[Cost], count: int, token_budget: int | None, singly: bool) -> list[list[int]] | None:
+    """Costliest first, each into the cheapest pack with room for it. None if one finds no room."""
+    total = len(costs)
+    if singly or len(set(costs)) == 1:
+        if token_budget and -(-total // count) * costs[0].tokens > token_budget:
+            return None
+        return [list(range(index * total // count, (index + 1) * total // count)) for index in range(count)]
+    packs: list[list[int]] = [[] for _ in range(count)]
+    tokens, flops = [0] * count, [0] * count
+    for place in sorted(range(total), key=lambda place: -costs[place].flops):
+        cost = costs[place]
+        roomy = (index for index in range(count) if not token_budget or tokens[index] + cost.tokens <= token_budget)
+        if (chosen := min(roomy, key=lambda index: (flops[index], len(packs[index])), default=None)) is None:
+            return None
+        packs[chosen].append(place)
+        tokens[chosen] += cost.tokens
+        flops[chosen] += cost.flops
+    return [sorted(places) for places in packs]

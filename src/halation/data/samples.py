@@ -1,0 +1,102 @@
+"""A record that has been probed and framed, and the reading of one view of it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from halation.data.framing import Framing, Timeline
+from halation.data.records import Episode, FrameSpan, Record
+from halation.data.scan import Scanned
+from halation.geometry import Size
+from halation.media import read_at, read_sound, resize_and_crop
+
+_VIEW_STREAM = 1000  # apart from the model's stream, and from those of stand-ins
+
+
+class View(NamedTuple):
+    """What one draw takes of a sample."""
+
+    window: int = 0
+    crop: tuple[float, float] = (0.5, 0.5)
+    caption: str = ""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Sample:
+    record: Record
+    file: Scanned
+    framing: Framing
+    size: Size
+    frames: int
+    length: int  # the frames on offer, of which a window takes `frames`
+
+    @classmethod
+    def framed(cls, record: Record, file: Scanned, framing: Framing) -> "Sample":
+        length = Timeline(file.probe, record.part, framing.fps).length
+        size = framing.size_for(file.probe.width, file.probe.height)
+        return cls(record, file, framing, size, framing.frames_for(length), length)
+
+    @property
+    def name(self) -> str:
+        source, part = self.record.source, self.record.part
+        if isinstance(part, FrameSpan):
+            return f"{source} (frames {part.start} to {part.stop - 1})"
+        return f"{source} ({part.name})" if part else str(source)
+
+    @property
+    def fps(self) -> float:
+        return self._timeline.fps if self.frames > 1 else 0.0
+
+    @property
+    def starts(self) -> Sequence[int]:
+        return self.framing.starts(self.length)
+
+    @property
+    def has_sound(self) -> bool:
+        return self.file.probe.has_sound and self.frames > 1
+
+    @property
+    def action_steps(self) -> int:
+        """At the robot's own rate whatever the video's, since leaving out steps would change what the others mean."""
+        part = self.record.part
+        return round((self.frames - 1) / self.fps * part.fps) if isinstance(part, Episode) and self.frames > 1 else 0
+
+    def view(self, seed: int) -> View:
+        captions, windows = self.record.captions or ("",), len(self.starts)
+        if len(captions) == windows == 1 and not self.framing.random_crop:
+            return View(caption=captions[0])
+        window, caption, across, down = np.random.default_rng([seed, _VIEW_STREAM]).random(4).tolist()
+        crop = (across, down) if self.framing.random_crop else View().crop
+        return View(int(window * windows), crop, captions[int(caption * len(captions))])
+
+    def times(self, window: int) -> list[float]:
+        timeline, start = self._timeline, self.starts[window]
+        return [timeline.time_of(frame) for frame in range(start, start + self.frames)]
+
+    def read(self, view: View, only: Sequence[int] | None = None) -> np.ndarray:
+        """uint8 [T,H,W,3]: the view's frames, or `only` some of them."""
+        if only is not None and not only:
+            return np.empty((0, self.size.height, self.size.width, 3), np.uint8)
+        if self.record.picture is not None:
+            return resize_and_crop(self.record.picture[..., None].repeat(3, axis=2), self.size, view.crop)[None]
+        times = self.times(view.window)
+        return read_at(self.record.source, [times[frame] for frame in only] if only else times, self.size, view.crop)
+
+    def read_sound(self, view: View, rate: int, channels: int) -> np.ndarray:
+        start_s = self._timeline.start_of(self.starts[view.window])
+        return read_sound(self.record.source, start_s, self.frames / self.fps, rate, channels)
+
+    def read_actions(self, view: View) -> np.ndarray | None:
+        """[steps, D], from the view's first frame up to its last."""
+        part = self.record.part
+        if not (isinstance(part, Episode) and self.action_steps):
+            return None
+        first = math.floor(self.starts[view.window] * part.fps / self.fps + 0.25)  # the frame that is shown
+        return part.actions[first : first + self.action_steps]
+
+    @property
+    def _timeline(self) -> Timeline:
+        return Timeline(self.file.probe, self.record.part, self.framing.fps)

@@ -1,0 +1,57 @@
+"""A dataset into a latent cache."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from halation.data import summary
+from halation.data.cache import LatentCache, scan_path
+from halation.data.dataset import open_dataset
+from halation.data.filling import fill_cache
+from halation.data.framing import Framing
+from halation.data.scan import Scan
+from halation.devices import default_device, resolve_dtype
+from halation.errors import HalationError
+from halation.geometry import check_size
+from halation.jobs.data import without_actions
+from halation.parallel.world import joined
+from halation.tokenizer import load_tokenizer
+
+log = logging.getLogger(__name__)
+
+
+def encode_dataset(
+    path: Path,
+    framing: Framing,
+    camera: str | None,
+    source: str,
+    dtype: str | None,
+    out: Path,
+    tuned: bool | None,
+    threads: int,
+) -> dict[str, int]:
+    """Gives the numbers of media files encoded, reused and skipped."""
+    path = path.expanduser()
+    if path.resolve().is_relative_to(out.resolve()):
+        raise HalationError(f"--out {out} holds the data; give the latents a folder of their own")
+    with joined() as world:
+        device = default_device()
+        dtype = dtype or ("float32" if device.type == "cpu" else "auto")
+        tokenizer = load_tokenizer(source, resolve_dtype(dtype, device), device)
+        factor = tokenizer.spatial_compression_factor
+        for size in framing.buckets:
+            check_size(size, factor, "--size", "the tokenizer's compression")
+        cache, kept = LatentCache(out, tokenizer), scan_path(out, path)
+        robot, framing = without_actions(path, camera), replace(framing, multiple=factor)
+        dataset = open_dataset(path, framing, robot=robot, scan=Scan(path, [kept]), digests=True, world=world)
+        if world.rank == 0:
+            log.info("%s", summary.describe(dataset, notes_shown=20))
+            cache.prepare()
+            dataset.scan.save(kept)
+        filled = fill_cache(cache, dataset, tokenizer, world, threads=threads, check_values=True, tuned=tuned)
+        for file, reason in filled.failed if world.rank == 0 else ():
+            log.warning("Skipping %s: %s", file, reason)
+    if not (filled.encoded or filled.reused):
+        raise HalationError(f"nothing in {path} could be encoded")
+    skipped = len(dataset.skipped) + len({note.path for note in filled.failed})
+    return {"encoded": len(filled.encoded), "reused": len(filled.reused), "skipped": skipped}

@@ -1,0 +1,68 @@
+"""From the `data` section to a rank's micro-batches."""
+
+import logging
+from pathlib import Path
+
+from halation.data.batches import Batches, Sharing
+from halation.data.cache import LatentCache, scan_path
+from halation.data.dataset import Dataset, open_dataset
+from halation.data.filling import fill_cache
+from halation.data.latents import BatchEncoder
+from halation.data.loading import Loader
+from halation.data.order import SampleOrder
+from halation.data.readers import RobotConfig
+from halation.data.scan import Scan
+from halation.jobs.first_format import CONTENTS_KEY, accepted_then
+from halation.models.base import DiffusionModel
+from halation.parallel.layout import Layout
+from halation.parallel.world import World
+from halation.training.checkpoints import Checkpoint
+from halation.training.config import Config
+from halation.training.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def open_data(config: Config, run: RunFolder, checkpoint: Checkpoint | None, world: World) -> Dataset:
+    """On a resume, a file that has gone bad keeps its place, or the order of all the others would change."""
+    data, path = config.data, Path(config.data.path)
+    scan = Scan(path, [run.scan, *([scan_path(Path(data.cache), path)] if data.cache else [])])
+    stand_by = None
+    if checkpoint:
+        stand_by = accepted_then if CONTENTS_KEY in checkpoint.record["identity"] else scan.earlier
+    return open_dataset(
+        path,
+        data.framing,
+        needs="classes" if config.model.kind == "dit" else None,
+        robot=None if data.robot == RobotConfig() else data.robot,
+        scan=scan,
+        digests=bool(data.cache),
+        stand_by=stand_by,
+        world=world,
+    )
+
+
+class Feed:
+    def __init__(
+        self, config: Config, dataset: Dataset, order: SampleOrder, model: DiffusionModel, layout: Layout
+    ) -> None:
+        data, parallel = config.data, config.parallel
+        self._model, self._world, self._threads = model, layout.world, data.num_workers
+        self._cache = LatentCache(Path(data.cache), model.tokenizer) if data.cache else None
+        self.encoder = BatchEncoder(model.tokenizer, layout.sequence, parallel.vae_mode, parallel.vae_halo_latents)
+        loader = Loader(dataset, order.training, self._cache, model.sound_format, self.encoder.frames_needed)
+        accumulation = config.trainer.grad_accum_iter
+        sharing = Sharing(
+            model.cost, model.token_budget, accumulation, layout.data_rank, layout.data_ranks, layout.sequence
+        )
+        self.batches = Batches(dataset, order, loader, sharing, data.num_workers, model.device)
+
+    def complete_cache(self) -> None:
+        if self._cache is None:
+            return
+        dataset, tokenizer = self.batches.dataset, self._model.tokenizer
+        filled = fill_cache(self._cache, dataset, tokenizer, self._world, threads=self._threads, check_values=False)
+        if self._world.rank == 0:
+            log.info("Latent cache: %d files reused, %d encoded.", len(filled.reused), len(filled.encoded))
+            for path, reason in filled.failed:
+                log.warning("%s could not be encoded: %s", path, reason)

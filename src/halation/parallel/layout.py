@@ -1,0 +1,80 @@
+"""The `parallel` section, and what each rank of a job does under it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import torch.distributed as dist
+from pydantic import NonNegativeInt, PositiveInt
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from halation.errors import HalationError
+from halation.parallel.sequence import SequenceGroup
+from halation.parallel.world import World
+from halation.sections import Section
+
+
+class ParallelConfig(Section):
+    sequence_parallel_size: PositiveInt = 1
+    shard_size: PositiveInt | None = None  # ranks over which one copy of the weights is spread; all by default
+    vae_mode: Literal["ring", "halo"] = "ring"
+    vae_halo_latents: NonNegativeInt = 28
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Neighbouring ranks, which have the fastest links, form the sequence groups and hold one copy of the weights."""
+
+    world: World
+    sequence: SequenceGroup
+    mesh: DeviceMesh | None  # copies by shards; None for one process
+
+    @property
+    def data_rank(self) -> int:
+        return self.world.rank // self.sequence.size
+
+    @property
+    def data_ranks(self) -> int:
+        return self.world.size // self.sequence.size
+
+    @property
+    def shards(self) -> int:
+        return self.mesh.size(1) if self.mesh else 1
+
+
+def divisors(number: int) -> str:
+    return ", ".join(str(count) for count in range(1, number + 1) if number % count == 0)
+
+
+def check_fit(config: ParallelConfig, ranks: int, batch_size: int, accumulation: int) -> None:
+    for key in ("sequence_parallel_size", "shard_size"):
+        if ranks % (size := getattr(config, key) or 1):
+            raise HalationError(
+                f"parallel.{key} is {size}, which does not divide the world size {ranks}; use one of "
+                f"{divisors(ranks)}, or start a multiple of {size} processes with torchrun"
+            )
+    groups = ranks // config.sequence_parallel_size
+    if batch_size % groups:
+        sizes = dict.fromkeys([max(batch_size // groups, 1) * groups, (batch_size // groups + 1) * groups])
+        worlds = [
+            count * config.sequence_parallel_size for count in range(1, batch_size + 1) if batch_size % count == 0
+        ]
+        raise HalationError(
+            f"data.global_batch_size is {batch_size}, which {groups} data-parallel ranks cannot share; "
+            f"use {' or '.join(map(str, sizes))}, or a world size among {', '.join(map(str, worlds))}"
+        )
+    if batch_size // groups % accumulation:
+        share = f", at {batch_size // groups} for each rank" if groups > 1 else ""
+        raise HalationError(
+            f"trainer.grad_accum_iter is {accumulation}, which does not divide data.global_batch_size "
+            f"{batch_size}{share}; use one of {divisors(batch_size // groups)}"
+        )
+
+
+def lay_out(config: ParallelConfig, world: World, device: torch.device) -> Layout:
+    if world.size == 1:
+        return Layout(world, SequenceGroup(), None)
+    shards, size = config.shard_size or world.size, config.sequence_parallel_size
+    mesh = init_device_mesh(device.type, (world.size // shards, shards), mesh_dim_names=("copy", "shard"))
+    sequence = SequenceGroup(dist.new_subgroups(size)[0], world.rank % size, size) if size > 1 else SequenceGroup()
+    return Layout(world, sequence, mesh)

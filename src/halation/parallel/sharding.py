@@ -1,0 +1,51 @@
+"""FSDP2, applied to a plain network from outside, and access to the rows of a weight that this rank holds."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor
+
+
+def shard(network: nn.Module, blocks: Iterable[nn.Module], mesh: DeviceMesh) -> None:
+    """Gradients are averaged over all ranks."""
+    mesh = mesh if mesh.size(0) > 1 else mesh["shard"]
+    for module in (*blocks, network):
+        # The root too, or a pass with no backward would leave it whole, with weights that go stale.
+        fully_shard(module, mesh=mesh, reshard_after_forward=True)
+
+
+def set_last_micro_batch(network: nn.Module, is_last: bool) -> None:
+    """The copies of the weights, which may lie on different nodes, exchange gradients once a step."""
+    if isinstance(network, FSDPModule):
+        network.set_requires_all_reduce(is_last)
+
+
+@torch.no_grad()
+def local(tensor: Tensor) -> Tensor:
+    """This rank's rows, sharing their memory."""
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def own_rows(tensor: Tensor) -> range:
+    """Each rank has as many as the first, until they run out."""
+    if not isinstance(tensor, DTensor):
+        return range(len(tensor))
+    mesh = tensor.device_mesh
+    each = -(-len(tensor) // mesh.size(mesh.ndim - 1))
+    return range(len(tensor))[mesh.get_local_rank(mesh.ndim - 1) * each :][:each]
+
+
+def fill(network: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> None:
+    """Take this rank's rows of each whole tensor, one tensor at a time."""
+    targets = network.state_dict()
+    for name, value in weights:
+        rows = own_rows(target := targets.pop(name))
+        local(target).copy_(value[rows.start : rows.stop])
+    assert not targets, f"no initial value for {list(targets)}"
+
+
+def whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

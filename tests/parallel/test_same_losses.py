@@ -1,0 +1,168 @@
+"""Runs on real processes against the same runs on one. A launch is slow, so each does many runs."""
+
+import shutil
+
+import pytest
+import torch
+from builders import assert_close_losses, drifting, metric, saved_steps
+from media.samples import write_video
+from ranks import run_on_ranks
+
+import halation
+from halation import HalationError
+from halation.callbacks import Callback
+from halation.jobs.saved import load_model
+from halation.parallel.layout import ParallelConfig, check_fit
+from halation.parallel.sharding import local
+
+MFU = "callbacks.mfu={every_n: 4, hit_thres: 0, hardware_target: {name: any, peak_tflops: 1}}"
+DIT = ["trainer.max_iter=4", "trainer.save_iter=2", "data.size=48x16", "data.held_out=3", MFU]  # three tokens
+MOT = ["model.sound.enabled=true", "model.predict_text_tokens=true", MFU]
+MODELS = {
+    "dit": [*DIT, "callbacks.dit_image_sample={every_n: 2, num_steps: 2}"],
+    "dense": [*MOT, "callbacks.video_preview={every_n: 2, num_steps: 2, prompts: [A clip]}"],
+    "moe": [*MOT, "model.num_experts=4", "model.num_experts_per_tok=2", "model.moe_intermediate_size=16"],
+}
+SEQUENCE = "parallel.sequence_parallel_size=2"
+LAYOUTS = {
+    2: {
+        "sharded": [],
+        "replicated": ["parallel.shard_size=1", "trainer.grad_accum_iter=2"],
+        "sequence": [SEQUENCE],
+        "ring": [SEQUENCE, "trainer.grad_accum_iter=4", "model.activation_checkpointing.mode=full"],
+        "halo": [SEQUENCE, "trainer.grad_accum_iter=4", "parallel.vae_mode=halo"],
+    },
+    4: {"2x2": [SEQUENCE, "model.activation_checkpointing.mode=selective"], "hybrid": ["parallel.shard_size=2"]},
+}
+
+
+class Held(Callback):
+    """The values that this rank holds of the weights, the optimizer's state and the averages."""
+
+    def on_train_end(self, model, iteration):
+        parts = self.trainer._state.tensors()
+        self.values = {part: sum(value.numel() for value in values.values()) for part, values in parts.items()}
+        self.values["storage"] = sum(local(value).untyped_storage().nbytes() for value in model.parameters())
+
+
+def train_each(jobs):
+    held = {}
+    for name, (config, overrides) in jobs.items():
+        halation.train(config, overrides, [callback := Held()])
+        held[name] = callback.values
+    return held
+
+
+@pytest.fixture(scope="module")
+def job(config_path, mot_config_path, tmp_path_factory):
+    root = tmp_path_factory.mktemp("runs")
+
+    def job(model, name, *overrides):
+        config = config_path if model == "dit" else mot_config_path
+        return config, [f"job.path_local={root / model / name}", *MODELS[model], *overrides]
+
+    job.root = root
+    return job
+
+
+@pytest.fixture(scope="module")
+def alone(job):
+    return train_each({model: job(model, "alone") for model in MODELS})
+
+
+@pytest.fixture(scope="module", params=[2, pytest.param(4, marks=pytest.mark.slow)])
+def together(request, job, alone):
+    layouts = LAYOUTS[request.param]
+    jobs = {(model, name): job(model, name, *layout) for model in MODELS for name, layout in layouts.items()}
+    for model in MODELS:  # begun on one process, and left for one process to finish
+        train_each({model: job(model, f"moved{request.param}", "trainer.max_iter=2")})
+        jobs[model, "moved"] = job(model, f"moved{request.param}", "trainer.max_iter=3")
+    return request.param, run_on_ranks(request.param, train_each, jobs)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_every_layout_gives_the_losses_weights_and_samples_of_one_process(job, together, model):
+    one = job.root / model / "alone"
+    for name in LAYOUTS[together[0]]:
+        assert_close_losses(run := job.root / model / name, one, 1e-4)
+        weights = (load_model(each).network.state_dict() for each in (run, one))
+        torch.testing.assert_close(*weights, atol=3e-4, rtol=0)  # a tenth of one of Adam's steps
+        assert {path.name for path in run.glob("samples/*")} == {path.name for path in one.glob("samples/*")}
+        for grid in one.glob("samples/*.png"):
+            assert (
+                abs(halation.read_clip(grid).astype(int) - halation.read_clip(run / "samples" / grid.name)).max() <= 1
+            )
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_checkpoint_resumes_at_another_world_size(job, together, model):
+    run = halation.train(*job(model, f"moved{together[0]}"))
+    assert saved_steps(run) == [2, 3, 4] and len(list(run.glob("checkpoints/*3/ema.*.safetensors"))) == together[0]
+    for key in ("train/loss", "train/grad_norm"):
+        assert metric(run, key) == pytest.approx(metric(job.root / model / "alone", key), rel=1e-4)
+    assert metric(run, "val/loss_ema")[4] == pytest.approx(
+        metric(job.root / model / "alone", "val/loss_ema")[4], rel=1e-4
+    )
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_memory_falls_with_the_shards(alone, together, model):
+    ranks, held = together
+    for name in LAYOUTS[ranks]:
+        shards = {"replicated": 1, "hybrid": 2}.get(name, ranks)
+        for part, whole in alone[model].items():
+            assert max(mine[model, name][part] for mine in held) == pytest.approx(whole / shards, rel=0.05)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_the_ranks_flops_add_up_to_those_of_one_process(job, together, model):
+    ranks, expected = together[0], metric(job.root / model / "alone", "mfu/avg_flops_per_step")[4]
+    for name in LAYOUTS[ranks]:
+        assert ranks * metric(job.root / model / name, "mfu/avg_flops_per_step")[4] == pytest.approx(expected, rel=1e-3)
+        assert 1 <= metric(job.root / model / name, "mfu/imbalance")[4] < ranks
+
+
+class Spoil(Callback):
+    def __init__(self, path):
+        self.path = path
+
+    def on_train_start(self, model, iteration):
+        if self.trainer.rank == 0:
+            write_video(self.path, drifting(30))  # sound, but without its last frames
+        if torch.distributed.is_initialized():
+            torch.distributed.barrier()
+
+
+def train_spoiled(config, folder, overrides):
+    settings = [f"job.path_local={folder}/run", f"data.path={folder}/data", "data.frames=37", "data.held_out=0"]
+    halation.train(config, [*settings, *overrides], [Spoil(folder / "data/long.mp4")])
+
+
+def test_ranks_agree_on_a_stand_in_when_only_one_reads_the_damaged_frames(mot_config_path, clips, tmp_path, caplog):
+    for name in ("one", "two"):
+        shutil.copytree(clips, tmp_path / name / "data")
+    train_spoiled(mot_config_path, tmp_path / "one", [])
+    assert "Leaving out a sample" in caplog.text
+    run_on_ranks(2, train_spoiled, mot_config_path, tmp_path / "two", [SEQUENCE, "trainer.grad_accum_iter=4"])
+    assert_close_losses(tmp_path / "two/run", tmp_path / "one/run", 1e-4)
+
+
+@pytest.mark.slow
+def test_compiled_blocks(job, alone):
+    run_on_ranks(2, train_each, {model: job(model, "compiled", SEQUENCE, "trainer.compile=true") for model in MODELS})
+    for model in MODELS:
+        assert_close_losses(job.root / model / "compiled", job.root / model / "alone", 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "ranks", "batch", "accumulation", "message"),
+    [
+        ({"sequence_parallel_size": 4}, 6, 12, 1, "sequence_parallel_size is 4.*use one of 1, 2, 3, 6"),
+        ({"shard_size": 3}, 4, 12, 1, "shard_size is 3.*use one of 1, 2, 4"),
+        ({"sequence_parallel_size": 2}, 6, 8, 1, "use 6 or 9, or a world size among 2, 4, 8, 16"),
+        ({}, 2, 12, 4, "at 6 for each rank; use one of 1, 2, 3, 6"),
+    ],
+)
+def test_what_does_not_fit_is_refused_with_what_would(settings, ranks, batch, accumulation, message):
+    with pytest.raises(HalationError, match=message):
+        check_fit(ParallelConfig(**settings), ranks, batch, accumulation)
