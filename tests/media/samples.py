@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from halation.errors import HalationError
-from halation.media import check_readable, read_clip
+from halation.media import check_readable, probe, read_clip
 
 COLOURS = np.array([[[200, 30, 30], [30, 180, 60]], [[40, 60, 200], [128, 128, 128]]], np.uint8)
 
@@ -38,7 +38,7 @@ def assert_shows(clip, picture, levels=3):
 
 
 def assert_refused(path, cause, *, by_header=True):
-    for read in (read_clip, check_readable) if by_header else (read_clip,):
+    for read in (read_clip, probe, check_readable) if by_header else (read_clip, probe):
         with pytest.raises(HalationError) as caught:
             read(path)
         before, name, after = str(caught.value).partition(str(path))
@@ -62,6 +62,7 @@ def write_video(
     sound_s=0,
     muxer=None,
     turn=None,
+    options=None,
     **tags,
 ):
     """Encode RGB or RGBA arrays, or ready frames. `tags` are set on the encoder and convert no pixel."""
@@ -72,7 +73,8 @@ def write_video(
         for frame in frames
     ]
     with av.open(f"file:{path}", "w", container_options=muxer) as container:
-        stream = container.add_stream(codec, rate, options={"crf": "4"} if codec.startswith("lib") else {})
+        quality = {"crf": "4"} if codec.startswith("lib") else {}
+        stream = container.add_stream(codec, rate, options=quality | (options or {}))
         stream.width, stream.height, stream.pix_fmt = frames[0].width, frames[0].height, pix_fmt
         for name, value in tags.items():
             setattr(stream.codec_context, name, value)

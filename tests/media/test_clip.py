@@ -46,7 +46,8 @@ def test_size_never_holds_the_clip_at_full_size(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("fps", 0), ("fps", float("nan")), ("fps", float("inf")), ("max_frames", 0), ("size", (0, 8))]
+    ("name", "value"),
+    [("fps", 0), ("fps", float("nan")), ("fps", float("inf")), ("max_frames", 0), ("start", -1), ("size", (0, 8))],
 )
 def test_bad_arguments(tmp_path, name, value):
     with pytest.raises(HalationError, match=f"a.mp4: {name} must"):

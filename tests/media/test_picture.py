@@ -4,9 +4,9 @@ import zlib
 import numpy as np
 import pytest
 from media.samples import assert_refused, assert_shows, cut, noise, quadrants, ramp, ramp_indices
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
-from halation.media import read_clip
+from halation.media import probe, read_clip
 
 
 def save(path, pixels, mode=None, **options):
@@ -39,6 +39,7 @@ def test_exif_orientation(tmp_path, extension, orientation):
     expected = np.asarray(ImageOps.exif_transpose(image))
     path = save(tmp_path / f"a.{extension}", quadrants(), exif=image.getexif(), quality=95)
     assert_shows(read_clip(path), expected)
+    assert probe(path)[:3] == (expected.shape[1], expected.shape[0], 1)
 
 
 def test_cmyk(tmp_path):
@@ -133,3 +134,25 @@ def test_hdr_avif_is_refused(tmp_path):
 def test_heif_is_refused(tmp_path):
     (tmp_path / "a.jpg").write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic")
     assert_refused(tmp_path / "a.jpg", "HEIF")
+
+
+@pytest.mark.parametrize("extension", ["jpg", "png", "gif", "bmp", "tiff", "webp", "avif"])
+def test_a_probe_reads_only_the_header(tmp_path, monkeypatch, extension):
+    path = save(tmp_path / f"a.{extension}", noise(1, 300, 200)[0])
+    monkeypatch.delattr(ImageFile.ImageFile, "load_prepare")  # Every decode calls it.
+    assert probe(path) == (200, 300, 1, 0.0, False, None)
+
+
+@pytest.mark.parametrize("extension", ["jpg", "png", "gif", "bmp", "tiff", "webp", "ppm"])
+def test_data_behind_a_picture_is_no_cut(tmp_path, extension):
+    path = save(tmp_path / f"a.{extension}", quadrants())
+    path.write_bytes(path.read_bytes() + b"notes of a camera maker")
+    assert probe(path)[:3] == (64, 32, 1)
+
+
+def test_an_orientation_behind_the_pixels_of_a_png(tmp_path):
+    path, exif = save(tmp_path / "a.png", quadrants()), Image.Exif()
+    exif[0x0112] = 6
+    data = path.read_bytes()
+    path.write_bytes(data[:-12] + png_chunk(b"eXIf", exif.tobytes()[6:]) + data[-12:])
+    assert probe(path)[:2] == read_clip(path).shape[2:0:-1] == (32, 64)

@@ -40,3 +40,16 @@ def test_any_size_is_covered(source, size):
 def test_other_arrays_are_refused(frame):
     with pytest.raises(HalationError, match=r"uint8 \[H, W, 3\]"):
         resize_and_crop(frame, (2, 2))
+
+
+@pytest.mark.parametrize(("place", "left", "top"), [(0, 0, 0), (0.25, 8, 5), (1, 32, 21)])
+def test_crop_places_the_box_in_the_slack(place, left, top):
+    frame = noise(1)[0]
+    np.testing.assert_array_equal(resize_and_crop(frame, (32, 32), (place, 0.9)), frame[:, left : left + 32])
+    np.testing.assert_array_equal(resize_and_crop(frame, (64, 11), (0.9, place)), frame[top : top + 11])
+
+
+@pytest.mark.parametrize("crop", [(-0.1, 0), (0, 1.1), (float("nan"), 0)])
+def test_a_crop_outside_the_frame_is_refused(crop):
+    with pytest.raises(HalationError, match="crop must"):
+        resize_and_crop(noise(1)[0], (8, 8), crop)

@@ -43,7 +43,7 @@ def read_clip(
         clip = _render(frames, size, CENTRE)
         if not clip:
             raise HalationError(f"it ends before {start:.3f} s; give an earlier start")
-    return _stack(clip)
+    return np.array(clip)
 
 
 def read_at(
@@ -60,7 +60,7 @@ def read_at(
         clip = _render(pick_frames(media.frames(wanted.at(0), wanted), wanted), size, crop)
         if len(clip) < len(times):
             raise HalationError(f"it ends before {times[len(clip)]:.3f} s; it has been cut off or changed")
-    return _stack(clip)
+    return np.array(clip)
 
 
 def _render(frames: Iterable[TimedFrame], size: tuple[int, int] | None, crop: tuple[float, float]) -> list[np.ndarray]:
@@ -74,7 +74,3 @@ def _render(frames: Iterable[TimedFrame], size: tuple[int, int] | None, crop: tu
         clip.append(pixels)
         previous = frame
     return clip
-
-
-def _stack(clip: list[np.ndarray]) -> np.ndarray:
-    return clip[0][None] if len(clip) == 1 else np.stack(clip)

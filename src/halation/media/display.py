@@ -29,7 +29,7 @@ class Display:
         self.reformatter = VideoReformatter()
 
     def render(self, frame: VideoFrame) -> np.ndarray:
-        """Give uint8 [H, W, 3]."""
+        """Give uint8 [H, W, 3], as a view that may be read-only."""
         check_transfer(frame.color_trc)
         transparent = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
         pixels = self.reformatter.reformat(
@@ -45,8 +45,7 @@ class Display:
             pixels = np.asarray(on_white(Image.fromarray(pixels)))
         if self.transposed:
             pixels = pixels.swapaxes(0, 1)
-        # A copy, so that the result is writable and does not hold the decoder's buffer.
-        return pixels[:: self.y_step, :: self.x_step].copy()
+        return pixels[:: self.y_step, :: self.x_step]
 
 
 def _orientation(frame: VideoFrame) -> tuple[bool, int, int]:

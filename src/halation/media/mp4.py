@@ -14,7 +14,7 @@ from halation.errors import HalationError
 from halation.files import atomic
 from halation.media.display import SCALING
 from halation.media.pixels import check_rgb
-from halation.media.sound import MAX_CHANNELS
+from halation.media.sound import LAYOUTS
 
 BT709 = 1  # Its code point in ITU-T H.273, for matrix, primaries and transfer alike.
 QUALITY = {"crf": "14", "preset": "fast"}
@@ -32,8 +32,8 @@ def write_mp4(
     if not 0.001 <= fps < math.inf:
         raise HalationError(f"cannot write {path}: fps must be finite and 0.001 or more, got {fps}")
     if sound is not None:
-        if sound.dtype != np.float32 or sound.ndim != 2 or not sound.size or len(sound) > MAX_CHANNELS:
-            expected = f"non-empty float32 [channels, samples] of up to {MAX_CHANNELS} channels"
+        if sound.dtype != np.float32 or sound.ndim != 2 or not sound.size or len(sound) not in LAYOUTS:
+            expected = "non-empty float32 [channels, samples] of 1 or 2 channels"
             raise HalationError(f"cannot write {path}: sound must be {expected}, got {sound.dtype} {list(sound.shape)}")
         if not np.isfinite(sound).all():
             raise HalationError(f"cannot write {path}: sound must be finite")
@@ -75,7 +75,7 @@ def _encode_frames(container: OutputContainer, frames: np.ndarray, rate: Fractio
 
 
 def _encode_sound(container: OutputContainer, sound: np.ndarray, rate: int) -> list[av.Packet]:
-    layout = f"{len(sound)}c"
+    layout = LAYOUTS[len(sound)]
     # AAC knows only some rates; PyAV resamples to the stream's.
     rates = av.Codec("aac", "w").audio_rates or [rate]
     stream = container.add_stream("aac", min((known for known in rates if known >= rate), default=max(rates)))

@@ -63,7 +63,7 @@ class Picture:
         with _refusing_damage(self._name):
             count = self._count()
             if count == 1:
-                yield TimedFrame(0.0, 0.0, _upright_rgb(image).copy)
+                yield TimedFrame(0.0, 0.0, _upright_rgb(image).view)
                 return
             start_ms = 0
             # An APNG may begin with a poster that is no part of the animation.
@@ -73,7 +73,7 @@ class Picture:
                 pixels = _upright_rgb(image)
                 delay_ms = image.info.get("duration", 0)
                 end_ms = start_ms + (delay_ms if delay_ms > 10 else 100)  # Browsers hold faster frames for 100 ms.
-                yield TimedFrame(start_ms / 1000, end_ms / 1000, pixels.copy)
+                yield TimedFrame(start_ms / 1000, end_ms / 1000, pixels.view)
                 start_ms = end_ms
 
     def survey(self) -> Survey:

@@ -1,7 +1,9 @@
 """Read a stretch of a video's sound, in step with its frames."""
 
 import math
+import statistics
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import chain
 
 import av
@@ -13,7 +15,7 @@ from halation.media.opening import open_media
 from halation.media.timing import seek_targets
 from halation.media.video import Video
 
-MAX_CHANNELS = 8
+LAYOUTS = {1: "mono", 2: "stereo"}
 # Decoders and the resampler need some sound on either side of what they give.
 MARGIN_S = 0.25
 # Timestamps are rounded, so sound runs on unbroken unless they leave it by more than this.
@@ -25,9 +27,9 @@ def read_sound(source: Location, start_s: float, seconds: float, rate: int, chan
 
     It is zero wherever the file has no sound.
     """
-    if not (math.isfinite(start_s) and 0 <= seconds < math.inf and rate > 0 and 1 <= channels <= MAX_CHANNELS):
+    if not (math.isfinite(start_s) and 0 <= seconds < math.inf and rate > 0 and channels in LAYOUTS):
         raise HalationError(
-            f"cannot read {source}: sound needs a finite start and length, a positive rate and 1 to {MAX_CHANNELS} "
+            f"cannot read {source}: sound needs a finite start and length, a positive rate and 1 or 2 "
             f"channels, got {start_s} s, {seconds} s, {rate} Hz and {channels}"
         )
     sound = np.zeros((channels, round(seconds * rate)), np.float32)
@@ -38,8 +40,7 @@ def read_sound(source: Location, start_s: float, seconds: float, rate: int, chan
         if audio.codec_context is None:
             raise HalationError("FFmpeg has no decoder for its sound; re-encode it as AAC")
         for run_s, run in _runs(_decode(media, start_s - MARGIN_S, start_s + seconds + MARGIN_S)):
-            samples = _resample(run, rate, channels)
-            place = round((run_s - start_s) * rate)
+            place, samples = _fit(run, run_s - start_s, rate, channels)
             first, stop = max(place, 0), min(place + samples.shape[1], sound.shape[1])
             if first < stop:
                 sound[:, first:stop] = samples[:, first - place : stop - place]
@@ -77,32 +78,50 @@ def _packets(video: Video, start_s: float) -> Iterator[av.Packet]:
     """The sound's packets, from one at or before `start_s` if there is any."""
     demuxer = video.demuxer
     for target_s in seek_targets(start_s) if demuxer.indexed else ():
-        video.seek(target_s)
-        packets = demuxer.packets(demuxer.audio or demuxer.video)
-        first = next(packets, None)
-        if first is not None and first.pts is not None and first.pts * first.time_base - video.origin_s <= start_s:
-            return chain([first], packets)
+        with suppress(av.FFmpegError):  # A seek that fails is tried from further back.
+            video.seek(target_s)
+            packets = demuxer.packets(demuxer.audio or demuxer.video)
+            first = next(packets, None)
+            if first and first.pts is not None and first.pts * first.time_base - video.origin_s <= start_s:
+                return chain([first], packets)
     demuxer.rewind()
     return demuxer.packets(demuxer.audio or demuxer.video)
 
 
 def _runs(frames: Iterable[tuple[float | None, av.AudioFrame]]) -> list[tuple[float, list[av.AudioFrame]]]:
     """Group frames into unbroken stretches of one format, each with its start."""
-    runs: list[tuple[float, list[av.AudioFrame]]] = []
-    end_s, last_form = 0.0, None
+    runs: list[tuple[list[float], list[av.AudioFrame]]] = []
+    run_s, length_s, last_form = 0.0, 0.0, None
     for start_s, frame in frames:
         form = frame.format.name, frame.layout.name, frame.sample_rate
-        if form != last_form or (start_s is not None and abs(start_s - end_s) > GAP_S):
-            end_s, last_form = end_s if start_s is None else start_s, form
-            runs.append((end_s, []))
+        start_s = run_s + length_s if start_s is None else start_s
+        if form != last_form or abs(start_s - length_s - run_s) > GAP_S:
+            run_s, length_s, last_form = start_s, 0.0, form
+            runs.append(([], []))
+        runs[-1][0].append(start_s - length_s)
         runs[-1][1].append(frame)
-        end_s += frame.samples / frame.sample_rate
-    return runs
+        length_s += frame.samples / frame.sample_rate
+    # Each frame implies a start for its run; their mean is free of most of the rounding.
+    return [(statistics.fmean(starts_s), run) for starts_s, run in runs]
 
 
-def _resample(frames: list[av.AudioFrame], rate: int, channels: int) -> np.ndarray:
-    """float32 [channels, samples]. Mono stays [1, samples], to fill every channel: FFmpeg would lower it by 3 dB."""
-    layout = "mono" if frames[0].layout.nb_channels == 1 else f"{channels}c"
+def _fit(frames: list[av.AudioFrame], start_s: float, rate: int, channels: int) -> tuple[int, np.ndarray]:
+    """Convert a run that begins at `start_s`, and give the index of its first sample at the new rate."""
+    stored_rate = frames[0].sample_rate
+    # Mono stays mono, to fill every channel: FFmpeg would lower it by 3 dB.
+    layout = LAYOUTS[min(channels, frames[0].layout.nb_channels)]
+    # Silence leads up from an instant that is a sample at both rates, so that adjoining reads fit together.
+    start = round(start_s * stored_rate)
+    lead = start % (stored_rate // math.gcd(stored_rate, rate))
+    padded = av.AudioFrame.from_ndarray(
+        np.pad(_convert(frames, layout, stored_rate), [(0, 0), (lead, 0)]), "fltp", layout
+    )
+    padded.sample_rate = stored_rate
+    return (start - lead) * rate // stored_rate, _convert([padded], layout, rate)
+
+
+def _convert(frames: list[av.AudioFrame], layout: str, rate: int) -> np.ndarray:
+    """float32 [channels, samples]."""
     # Without the limit, a mix of several channels can exceed full scale.
     resampler = av.AudioResampler("fltp", layout, rate, options={"rematrix_maxval": "1"}, threads=1)
     pieces = [piece.to_ndarray() for frame in (*frames, None) for piece in resampler.resample(frame) if piece]

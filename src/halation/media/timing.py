@@ -63,7 +63,7 @@ class Clock:
         duration_s = duration * self.tick_s
         if not duration or abs(duration_s - self.usual_duration_s) < min(self.tick_s, ROUNDING_S):
             duration_s = self.usual_duration_s
-        self.end_s = self.start_s + duration_s
+        self.end_s = self.start_s + max(duration_s, 2 * ROUNDING_S)  # A briefer last frame could never be picked.
         return self.start_s
 
 

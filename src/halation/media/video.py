@@ -1,6 +1,6 @@
 """Decode a video from any time on, with the same frames and times as from its start."""
 
-import math
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
@@ -20,6 +20,7 @@ from halation.media.timing import Clock, Survey, TimedFrame, Times, has_begun, s
 
 # WebM keeps transparency in a side channel that only libvpx reads.
 ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+MAX_STAMP = 2**60
 
 
 class Video:
@@ -69,12 +70,17 @@ class Video:
         return self._timed(self._from_start, clock)
 
     def survey(self) -> Survey:
-        starts_s, clock = self._timeline()
+        starts_s, clock, decoded = self._timeline()
+        end_s = clock.end_s
         # These formats state no length, and an unfinished download may have its full size: only decoding shows a cut.
-        if self._ends_in_zeros or not self.demuxer.indexed:
-            deque(self.frames(starts_s[-1]), maxlen=0)
+        if not decoded and (self._ends_in_zeros or not self.demuxer.indexed):
+            self._restart()
+            last_stored_s = starts_s[max(0, len(starts_s) - 1 - MAX_REORDER)]  # or earlier
+            tail = [(frame.start_s, frame.end_s) for frame in self.frames(last_stored_s)]
+            starts_s[bisect_left(starts_s, tail[0][0]) :] = [start_s for start_s, _ in tail]
+            end_s = tail[-1][1]
         audio = self.demuxer.audio
-        return Survey(*self._display.size, starts_s, clock.end_s, audio is not None and audio.codec_context is not None)
+        return Survey(*self._display.size, starts_s, end_s, audio is not None and audio.codec_context is not None)
 
     def offsets_s(self) -> list[float]:
         """What is added to the timestamps of each of the recordings that were joined."""
@@ -82,16 +88,16 @@ class Video:
             return Video(demuxer)._timeline()[1].offsets_s
 
     def seek(self, time_s: float) -> None:
-        self.demuxer.seek(self._origin + math.floor(time_s / self._tick_s + 0.5))
+        self.demuxer.seek(round(min(self._origin + time_s / self._tick_s, MAX_STAMP)))
 
-    def _timeline(self) -> tuple[list[float], Clock]:
-        """Every frame's start, and the clock as the last one leaves it."""
+    def _timeline(self) -> tuple[list[float], Clock, bool]:
+        """Every frame's start, the clock as the last one leaves it, and whether they had to be decoded."""
         deque(self._first_pass, maxlen=0)
         clock = self._clock()
         if shown := self._shown():
-            return [clock.advance(entry.pts, entry.duration) for entry in shown], clock
+            return [clock.advance(entry.pts, entry.duration) for entry in shown], clock, False
         self._restart()
-        return [frame.start_s for frame in self._timed(self._from_start, clock)], clock
+        return [frame.start_s for frame in self._timed(self._from_start, clock)], clock, True
 
     def _restart(self) -> None:
         self.demuxer.rewind()
