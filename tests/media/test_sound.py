@@ -126,8 +126,8 @@ def test_adjoining_reads_fit_together(tmp_path, rate):
 def test_surround_sound_is_mixed_down_within_full_scale(tmp_path):
     with av.open(tmp_path / "a.mkv", "w") as container:
         video = container.add_stream("ffv1", FPS, width=64, height=32)
-        audio = container.add_stream("flac", RATE, layout="5.1")
+        audio = container.add_stream("pcm_s16le", RATE, layout="5.1")
         sound = av.AudioFrame.from_ndarray(np.full((6, RATE), 0.9, np.float32), "fltp", "5.1")
         sound.sample_rate = RATE
-        container.mux(video.encode(av.VideoFrame.from_ndarray(ramp(1)[0])) + audio.encode(sound) + audio.encode())
+        container.mux(video.encode(av.VideoFrame.from_ndarray(ramp(1)[0])) + video.encode() + audio.encode(sound))
     np.testing.assert_allclose(read_sound(tmp_path / "a.mkv", 0.1, 0.5, 16000, 2), 0.9, atol=1e-3)
