@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from oracles import diffusers_vae, peak_bytes, random_pixels, relative_error
+from oracles import diffusers_encode, diffusers_vae, peak_bytes, random_pixels, relative_error
 
 from halation import load_tokenizer
 from halation.geometry import WAN21, WAN22, Size
@@ -19,6 +19,15 @@ def folder(request, tmp_path_factory):
 def test_memory_does_not_grow_with_the_clip(folder):
     tokenizer, short, long = load_tokenizer(folder), random_pixels(1, 1 + 2 * 16), random_pixels(1, 1 + 20 * 16)
     assert 0 < peak_bytes(lambda: tokenizer.encode(long)) <= 1.02 * peak_bytes(lambda: tokenizer.encode(short))
+
+
+@pytest.mark.parametrize(("version", "height", "width"), [("2.1", 2048, 16), ("2.2", 4096, 32)])
+def test_an_encode_peaks_no_higher_than_diffusers(version, height, width, tmp_path):
+    """Tall frames give a narrow VAE what a real one meets: pieces of four frames, and convs that do not unfold."""
+    vae = diffusers_vae(version, width=16)
+    vae.save_pretrained(tmp_path)
+    tokenizer, pixels = load_tokenizer(tmp_path), random_pixels(1, 17, height, width)
+    assert peak_bytes(lambda: tokenizer.encode(pixels)) <= peak_bytes(lambda: diffusers_encode(vae, pixels))
 
 
 @pytest.mark.parametrize("direction", ["encode", "decode"])
