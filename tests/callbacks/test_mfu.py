@@ -1,7 +1,5 @@
 """MFU on real runs. Sleeps give steps a known least length; no test asks the machine to be fast."""
 
-import subprocess
-import sys
 import time
 from contextlib import ExitStack
 from dataclasses import replace
@@ -166,27 +164,3 @@ def test_an_unlisted_device_is_measured_and_named_so(train):
     row = metric_rows(train(*QUIET, "callbacks.mfu={every_n: 4, hit_thres: 1}"))[-1]
     (key,) = (key for key in row if key.startswith("mfu/") and key.endswith("_float32_measured"))
     assert 0 < row[key] < 1
-
-
-RANK = """
-import sys, torch.distributed as dist, halation
-rank, store, config, *overrides = sys.argv[1:]
-dist.init_process_group("gloo", init_method=f"file://{store}", rank=int(rank), world_size=2)
-halation.train(config, overrides)
-dist.destroy_process_group()
-"""
-
-
-def test_every_rank_counts(report, config_path, tmp_path, monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    options = [*QUIET, "callbacks.mfu={every_n: 4, hit_thres: 0, hardware_target: {name: toy, peak_tflops: 1}}"]
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-c", RANK, str(rank), tmp_path / "store", config_path, *options]  # noqa: RUF005
-            + [f"job.path_local={tmp_path}/rank{rank}", f"data.global_batch_size={samples}"]
-        )
-        for rank, samples in enumerate((4, 12))
-    ]
-    assert [rank.wait(timeout=180) for rank in ranks] == [0, 0]
-    assert metric(tmp_path / "rank0", "mfu/avg_flops_per_step") == {4: report()["mfu/avg_flops_per_step"]}

@@ -136,6 +136,9 @@ class Spoil(Callback):
 def train_spoiled(config, folder, overrides):
     settings = [f"job.path_local={folder}/run", f"data.path={folder}/data", "data.frames=37", "data.held_out=0"]
     halation.train(config, [*settings, *overrides], [Spoil(folder / "data/long.mp4")])
+    if torch.distributed.is_initialized():
+        with pytest.raises(HalationError, match="job.seed is 0 on rank 0, but 1 on rank 1"):
+            halation.train(config, [*settings, f"job.seed={torch.distributed.get_rank()}"])
 
 
 def test_ranks_agree_on_a_stand_in_when_only_one_reads_the_damaged_frames(mot_config_path, clips, tmp_path, caplog):

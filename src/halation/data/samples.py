@@ -62,7 +62,9 @@ class Sample:
     def action_steps(self) -> int:
         """At the robot's own rate whatever the video's, since leaving out steps would change what the others mean."""
         part = self.record.part
-        return round((self.frames - 1) / self.fps * part.fps) if isinstance(part, Episode) and self.frames > 1 else 0
+        if not (isinstance(part, Episode) and part.actions.size and self.frames > 1):
+            return 0
+        return round((self.frames - 1) / self.fps * part.fps)
 
     def view(self, seed: int) -> View:
         captions, windows = self.record.captions or ("",), len(self.starts)

@@ -13,7 +13,8 @@ from halation.data.pixels import to_frames, to_pixels
 from halation.errors import HalationError
 from halation.geometry import Size, check_frames, trim_frames
 from halation.media import read_clip, write_mp4, write_png
-from halation.models.mot import MoTModel
+from halation.models.mot import TASKS, MoTModel
+from halation.sections import suggest
 from halation.terminal import progress
 
 
@@ -37,6 +38,7 @@ def write_clips(
     facts, task = model.facts, request.task or _implied_task(request, model.facts.frames)
     if request.prompt is None and model.needs_captions:
         raise HalationError('this model makes video and pictures from text; add --prompt "..."')
+    _check_inputs(request, task)
     pixels = _read_pixels(request, task, model) if request.source else None
     actions = _read_actions(request.actions).to(model.device) if request.actions else None
     written = []
@@ -76,6 +78,15 @@ def _implied_task(request: Request, trained_frames: int) -> str:
     if request.source:
         return "image_to_video"
     return "text_to_image" if (request.frames or trained_frames) == 1 else "text_to_video"
+
+
+def _check_inputs(request: Request, task: str) -> None:
+    if task not in TASKS:
+        raise HalationError(f"--task {task} is unknown; {suggest(task, TASKS)}")
+    needs = {"--input": TASKS[task].given_frames != "none", "--actions": TASKS[task].actions == "given"}
+    for (flag, is_needed), given in zip(needs.items(), (request.source, request.actions), strict=True):
+        if is_needed != bool(given):
+            raise HalationError(f"for {task}, {'add' if is_needed else 'leave out'} {flag}")
 
 
 def _read_pixels(request: Request, task: str, model: MoTModel) -> Tensor:

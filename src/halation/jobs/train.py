@@ -89,8 +89,7 @@ def _build(
     dataset = open_data(config, run, checkpoint, world)
     order = SampleOrder(len(dataset), config.data.held_out, config.data.global_batch_size, config.job.seed)
     identity, facts = _identity(config, tokenizer, dataset, order), gather_facts(dataset, order.training)
-    if any(theirs != identity for theirs in world.gather(identity)):
-        raise HalationError("the ranks see different data, tokenizers or configs; give every node the same ones")
+    _check_ranks_agree(identity | {"job.path_local": config.job.path_local}, world)
     if checkpoint:
         is_first_format = CONTENTS_KEY in checkpoint.record["identity"]
         check_same_run(checkpoint, identity | ({CONTENTS_KEY: contents_then(dataset)} if is_first_format else {}))
@@ -121,6 +120,15 @@ def _check_framing(config: Config, tokenizer: WanTokenizer) -> None:
     buckets = config.data.framing.buckets
     for size in buckets:
         check_size(size, multiple, "data.size" if len(buckets) == 1 else "a bucket of data.size", reason)
+
+
+def _check_ranks_agree(settings: dict[str, Any], world: World) -> None:
+    first, *others = world.gather(settings)
+    for rank, theirs in enumerate(others, 1):
+        if key := next((key for key in first if first[key] != theirs.get(key)), None):
+            raise HalationError(
+                f"{key} is {first[key]} on rank 0, but {theirs.get(key)} on rank {rank}; they must agree"
+            )
 
 
 def _check_hooks(hooks: list[Callback], config: Config, model: DiffusionModel) -> None:

@@ -22,7 +22,7 @@ class RobotConfig(Section):
     """The `data.robot` section."""
 
     camera: str | None = None  # by default the first whose videos are on disk
-    actions: list[str] = Field(default=["action"], min_length=1)  # columns, joined in this order
+    actions: list[str] = Field(default=["action"])  # columns, joined in this order; none for the video alone
     segment_frames: PositiveInt | None = None  # cut each episode into samples of about this length
 
 

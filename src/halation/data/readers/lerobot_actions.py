@@ -33,8 +33,9 @@ class ActionFile:
             raise Unusable(f"has an {' or a '.join(_INDEXES)} that is not a whole number")
         parts = [_as_matrix(table[name].combine_chunks(), episodes, frames, name, path) for name in columns]
         order = np.lexsort((frames, episodes))
+        joined = np.hstack([np.empty((len(table), 0), np.float32), *parts])
         self.widths = [part.shape[1] for part in parts]
-        self._episodes, self._frames, self._actions = episodes[order], frames[order], np.hstack(parts)[order]
+        self._episodes, self._frames, self._actions = episodes[order], frames[order], joined[order]
 
     def actions(self, episode: int) -> np.ndarray:
         """float32 [frames, D]."""
