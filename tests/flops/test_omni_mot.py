@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -26,13 +27,7 @@ def counted_step(model, names):
 
 @pytest.fixture
 def build(tokenizer_path):
-    def build(**keys):
-        model = build_model(load_tokenizer(tokenizer_path), tasks={"policy": 9, "text_to_video": 0.01}, **keys)
-        # Making the sound tokens is the tokenizer's work, and not the model's.
-        model.encoder.sound.encode = lambda wave: wave.view(-1, 640)[:, :64]
-        return model
-
-    return build
+    return partial(build_model, load_tokenizer(tokenizer_path), tasks={"policy": 9, "text_to_video": 0.01})
 
 
 @pytest.mark.parametrize("text", [{}, {"freeze_und": True}, {"predict_text_tokens": True}], ids=str)

@@ -114,3 +114,12 @@ def test_bad_requests(build, task, arguments, message):
 def test_a_model_without_actions_refuses_their_tasks(build):
     with pytest.raises(HalationError, match="trained on data with actions"):
         build(NO_ACTIONS).generate("policy", pixels=CLIP)
+
+
+def test_sampling_what_was_not_trained_is_pointed_out_once(build, caplog):
+    model = build(tasks={"policy": 1}, caption_dropout=0, sound={})
+    model.generate("policy", pixels=CLIP, num_steps=1, cfg_scale=1)
+    assert not caplog.messages
+    for _ in range(2):
+        model.generate("text_to_video", num_steps=1, cfg_scale=2)
+    assert caplog.text.count("not trained on text_to_video") == caplog.text.count("caption_dropout is 0") == 1

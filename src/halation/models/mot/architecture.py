@@ -2,8 +2,13 @@
 
 from dataclasses import dataclass
 
+from halation.data.batch import DataFacts
 from halation.errors import HalationError
 from halation.flops import OmniMoTModelDescriptor
+from halation.models.mot.config import MoTConfig
+from halation.models.mot.language_model import LanguageModel
+from halation.models.mot.samples import SampleEncoder
+from halation.models.mot.tokens import PATCH
 
 
 @dataclass(frozen=True)
@@ -37,3 +42,26 @@ class Architecture(OmniMoTModelDescriptor):
             **({"sound": self.sound_dim} if self.sound_gen else {}),
             **({"action": self.action_dim} if self.action_gen else {}),
         }
+
+
+def choose_architecture(
+    config: MoTConfig, facts: DataFacts, encoder: SampleEncoder, language_model: LanguageModel | None, channels: int
+) -> Architecture:
+    needed = encoder.text.vocab_size
+    sizes = language_model.sizes if language_model else config.sizes | {"vocab_size": needed}
+    if needed > sizes["vocab_size"]:
+        raise HalationError(
+            f"model.text_tokenizer {config.text_source} has {needed} tokens, but model.language_model "
+            f"{config.language_model} embeds only {sizes['vocab_size']}; use the language model's own tokenizer"
+        )
+    return Architecture(
+        **sizes,
+        use_moe=bool(sizes.get("num_experts")),
+        latent_patch_size=PATCH,
+        latent_channel_size=channels,
+        action_dim=config.action_dim,
+        action_gen=bool(facts.action_mean),
+        sound_dim=encoder.sound.features if encoder.sound else 0,
+        sound_gen=encoder.sound is not None,
+        predict_text_tokens=config.predict_text_tokens,
+    )

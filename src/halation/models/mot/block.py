@@ -80,7 +80,7 @@ class Block(nn.Module):
         attention = (a.add_q_proj, a.add_k_proj, a.add_v_proj, a.norm_added_q, a.norm_added_k, a.to_add_out)
         return Tower(self.input_layernorm_moe_gen, *attention, self.post_attention_layernorm_moe_gen, self.mlp_moe_gen)
 
-    def compile(self, **options: Any) -> None:  # type: ignore[override]
+    def compile(self, **options: Any) -> None:
         """Compile the passes, for any number of tokens.
 
         Attention would break the graph of a whole block, and one with a break is left uncompiled under checkpointing.

@@ -101,7 +101,7 @@ class LanguageModel:
         folder = locate(self._source, _KEY, ["model*.safetensors", f"{_WEIGHTS_FILE}.index.json"])
         index = folder / f"{_WEIGHTS_FILE}.index.json"
         shards = set(read_json(index).get("weight_map", {}).values()) if index.is_file() else {_WEIGHTS_FILE}
-        files = {}
+        files: dict[str, tuple[Path, str]] = {}
         for shard in shards:
             with _open(folder / shard) as file:
                 files |= {name.removeprefix("model."): (folder / shard, name) for name in file.keys()}  # noqa: SIM118

@@ -1,5 +1,6 @@
 """Training and sampling an OmniMoT by rectified flow."""
 
+import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -14,7 +15,7 @@ from halation.geometry import Size, check_size
 from halation.models import flow
 from halation.models.base import DiffusionModel, StepOutput
 from halation.models.mot import sampling
-from halation.models.mot.architecture import Architecture
+from halation.models.mot.architecture import choose_architecture
 from halation.models.mot.config import MoTConfig
 from halation.models.mot.language_model import LanguageModel
 from halation.models.mot.loss import sample_losses
@@ -23,10 +24,12 @@ from halation.models.mot.pack import Pack, Sample
 from halation.models.mot.samples import SampleEncoder
 from halation.models.mot.tasks import TASKS, draw_task, possible_tasks
 from halation.models.mot.text import Prompt
-from halation.models.mot.tokens import PATCH, Tokens, patch_grid, unpatchify
+from halation.models.mot.tokens import Tokens, patch_grid, unpatchify
 from halation.models.mot.weights import initial_weights
 from halation.parallel.sequence import SequenceGroup
 from halation.tokenizer import WanTokenizer
+
+log = logging.getLogger(__name__)
 
 _CPU = torch.device("cpu")
 
@@ -34,7 +37,6 @@ _CPU = torch.device("cpu")
 class MoTStepOutput(StepOutput):
     """With the keys that cosmos-framework's callbacks read."""
 
-    metrics: dict[str, Tensor]  # the terms of the loss, each [B]; NaN for a sample without that term
     und_token_length: int
     vision_token_length: int
     action_token_length: int
@@ -57,10 +59,9 @@ class MoTModel(DiffusionModel):
         seed: int = 0,
     ) -> None:
         """Without `pretrained_weights` the language model gives only its sizes, as before loading a checkpoint."""
-        _check_data(config, facts)
         language_model = LanguageModel(config.language_model) if config.language_model else None
         encoder = SampleEncoder(config, facts, tokenizer.device)
-        shape = _architecture(config, facts, encoder, language_model, tokenizer.latent_ch)
+        shape = choose_architecture(config, facts, encoder, language_model, tokenizer.latent_ch)
         with torch.device("meta"):
             network = OmniMoT(shape, config.embodiment, config.freeze_und)
         super().__init__(network, tokenizer, precision)
@@ -68,6 +69,7 @@ class MoTModel(DiffusionModel):
         self.token_budget, self.needs_captions = config.token_budget, not shape.action_gen
         self.sound_format = encoder.sound.format if encoder.sound else None
         self._start = language_model if pretrained_weights else None
+        self._warnings: set[str] = set()
         if not meta:
             weights = network.to_empty(device=self.device).state_dict()
             for name, value in self.initial_weights(seed):
@@ -165,6 +167,7 @@ class MoTModel(DiffusionModel):
         kind, factor, sound = TASKS[task], self.tokenizer.spatial_compression_factor, self.encoder.sound
         size, frames, fps = sampling.resolve_clip(task, size, frames, fps, pixels, self.facts, factor)
         actions = sampling.resolve_actions(task, actions, frames, fps, self.facts)
+        self._warn_if_untrained(task, cfg_scale)
         captions = [prompt] if cfg_scale == 1 else [prompt, None]
         texts = [self.encoder.text_ids(task, Prompt(each, size, frames, fps, actions is not None)) for each in captions]
         grid = (self.tokenizer.get_latent_num_frames(frames), size.height // factor, size.width // factor)
@@ -187,9 +190,20 @@ class MoTModel(DiffusionModel):
                 fps,
             )
 
+    def _warn_if_untrained(self, task: str, cfg_scale: float) -> None:
+        mix, found = self.config.tasks, set()
+        if task != "text_to_image" and (self.facts.frames == 1 or (mix and not mix.get(task))):
+            found.add(f"This model was not trained on {task}, so expect little of the result.")
+        if cfg_scale != 1 and not self.config.caption_dropout:
+            found.add("model.caption_dropout is 0, so the empty prompt is untrained and only a scale of 1 is sound.")
+        for warning in sorted(found - self._warnings):
+            log.warning(warning)
+        self._warnings |= found
+
     def _draw(self, batch: Batch, index: int, latents: Tensor) -> tuple[Sample, Tensor, dict[str, Tensor]]:
         """A sample in the task that its seed picks, with its sigma and its noise."""
-        name, seed, fps, actions = (batch[key][index] for key in ("names", "seeds", "fps", "actions"))  # type: ignore[literal-required]
+        name, seed, fps = batch["names"][index], batch["seeds"][index], batch["fps"][index]
+        actions = batch["actions"][index]
         frames, height, width = self._pixel_shape(latents)
         size, randomness = Size(width, height), flow.SampleRandomness([seed], _CPU)
         actions = actions if actions is not None and len(actions) else None
@@ -214,36 +228,3 @@ class MoTModel(DiffusionModel):
 
 def _noise(parts: Mapping[str, Tokens], randomness: flow.SampleRandomness) -> dict[str, Tensor]:
     return {name: randomness.normal(*part.values.shape)[0] for name, part in parts.items()}
-
-
-def _check_data(config: MoTConfig, facts: DataFacts) -> None:
-    for task in (task for task, weight in (config.tasks or {}).items() if weight):
-        if facts.frames == 1:
-            raise HalationError(f"model.tasks has {task}, but the data has no clips; remove it, or raise data.frames")
-        if TASKS[task].actions != "none" and not facts.action_mean:
-            raise HalationError(f"model.tasks has {task}, but the data has no actions; remove it")
-    if config.sound.enabled and not facts.has_sound:
-        raise HalationError("model.sound.enabled is true, but no clip in the data has sound; turn it off")
-
-
-def _architecture(
-    config: MoTConfig, facts: DataFacts, encoder: SampleEncoder, language_model: LanguageModel | None, channels: int
-) -> Architecture:
-    needed = encoder.text.vocab_size
-    sizes = language_model.sizes if language_model else config.sizes | {"vocab_size": needed}
-    if needed > sizes["vocab_size"]:
-        raise HalationError(
-            f"model.text_tokenizer {config.text_source} has {needed} tokens, but model.language_model "
-            f"{config.language_model} embeds only {sizes['vocab_size']}; use the language model's own tokenizer"
-        )
-    return Architecture(
-        **sizes,
-        use_moe=bool(sizes.get("num_experts")),
-        latent_patch_size=PATCH,
-        latent_channel_size=channels,
-        action_dim=config.action_dim,
-        action_gen=bool(facts.action_mean),
-        sound_dim=encoder.sound.features if encoder.sound else 0,
-        sound_gen=encoder.sound is not None,
-        predict_text_tokens=config.predict_text_tokens,
-    )

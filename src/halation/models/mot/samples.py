@@ -8,7 +8,7 @@ from halation.data.batch import DataFacts
 from halation.errors import HalationError
 from halation.models.mot.config import MoTConfig
 from halation.models.mot.sound import load_sound_tokenizer
-from halation.models.mot.tasks import Task
+from halation.models.mot.tasks import TASKS, Task
 from halation.models.mot.text import Prompt, load_text_tokenizer
 from halation.models.mot.tokens import Tokens, action_tokens, sound_tokens, vision_tokens
 
@@ -17,6 +17,7 @@ class SampleEncoder:
     """`name` is what an error calls the sample."""
 
     def __init__(self, config: MoTConfig, facts: DataFacts, device: torch.device) -> None:
+        _check_data(config, facts)
         self._config, self._facts, self._device = config, facts, device
         self.text = load_text_tokenizer(config.text_source)
         self.sound = load_sound_tokenizer(config.sound.tokenizer, device) if config.sound.enabled else None
@@ -80,3 +81,13 @@ class SampleEncoder:
             raise HalationError(
                 f"{name}: step {step} of the action {names[column]} is {actions[step, column]}; give finite actions"
             )
+
+
+def _check_data(config: MoTConfig, facts: DataFacts) -> None:
+    for task in (task for task, weight in (config.tasks or {}).items() if weight):
+        if facts.frames == 1:
+            raise HalationError(f"model.tasks has {task}, but the data has no clips; remove it, or raise data.frames")
+        if TASKS[task].actions != "none" and not facts.action_mean:
+            raise HalationError(f"model.tasks has {task}, but the data has no actions; remove it")
+    if config.sound.enabled and not facts.has_sound:
+        raise HalationError("model.sound.enabled is true, but no clip in the data has sound; turn it off")

@@ -51,22 +51,29 @@ class LogMel(SoundTokenizer):
     def __init__(self, device: torch.device) -> None:
         self._window = torch.hann_window(self._WINDOW, device=device)
         mels = torch.log1p(torch.linspace(0, self.format.rate / 2, self._WINDOW // 2 + 1, device=device) / 700)
-        centres = torch.arange(1, self.features + 1, device=device)[:, None]
-        self._triangles = (1 - (mels / mels[-1] * (self.features + 1) - centres).abs()).clamp(min=0)  # [bands, bins]
+        # The bands are triangles, so each frequency is shared by two neighbours. One more at each end is dropped.
+        places = mels / mels[-1] * (self.features + 1)
+        self._below = places.long().clamp(max=self.features)
+        self._share_above = (places - self._below)[:, None]
 
     def encode(self, wave: Tensor) -> Tensor:
         power = self._spectrum(wave[0])[:, :-1].abs().square().unflatten(1, (-1, self._SPECTRA)).mean(2)
-        bands = self._triangles @ power / self._triangles.sum(1, keepdim=True)
+        bands = self._sum_by_band(power) / self._sum_by_band(torch.ones_like(self._share_above))
         return ((bands.T + self._FLOOR).log10() - self._CENTRE) / self._SPREAD
 
     def decode(self, tokens: Tensor) -> Tensor:
         levels = (tokens.T * self._SPREAD + self._CENTRE).clamp(max=0).repeat_interleave(self._SPECTRA, dim=1)
         bands = (10 ** F.pad(levels, (0, 1), mode="replicate") - self._FLOOR).clamp(min=0)
-        magnitude = (self._triangles.T @ bands).sqrt()
+        bands = F.pad(bands, (0, 0, 1, 1))
+        magnitude = torch.lerp(bands[self._below], bands[self._below + 1], self._share_above).sqrt()
         phase = 2 * math.pi * torch.rand(magnitude.shape, generator=torch.Generator().manual_seed(0)).to(tokens.device)
         for _ in range(32):  # Griffin and Lim, 1984
             phase = self._spectrum(self._wave(torch.polar(magnitude, phase))).angle()
         return self._wave(torch.polar(magnitude, phase))[None].clamp(-1, 1)
+
+    def _sum_by_band(self, power: Tensor) -> Tensor:
+        above, sums = power * self._share_above, power.new_zeros(self.features + 2, power.shape[1])
+        return sums.index_add(0, self._below, power - above).index_add(0, self._below + 1, above)[1:-1]
 
     def _spectrum(self, wave: Tensor) -> Tensor:
         stride = self.hop // self._SPECTRA
