@@ -159,7 +159,7 @@ def main():
     parser.add_argument("--preset", default="small")
     parser.add_argument("--layers", type=int)
     parser.add_argument("--forms", nargs="+", choices=forms, default=forms)
-    parser.add_argument("--peers", nargs="+", choices=forms, default=["eager"])
+    parser.add_argument("--peers", nargs="+", choices=forms, default=forms)
     parser.add_argument("--experts", nargs="*", type=int, default=[4, 16, 64])
     parser.add_argument("--cpu-time", action="store_true", help="the process's CPU time, for a busy machine")
     args = parser.parse_args()
