@@ -23,7 +23,12 @@ def free_port():
 def start(*arguments, port=None, nodes=1, ranks=2, restarts=0):
     """With the flags of docs/many-devices.md."""
     launch = [f"--nnodes={nodes}", f"--nproc-per-node={ranks}", f"--max-restarts={restarts}", "--local-addr=127.0.0.1"]
-    rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port or free_port()}", "--rdzv-id=test"]
+    rendezvous = [
+        "--rdzv-backend=c10d",
+        f"--rdzv-endpoint=127.0.0.1:{port or free_port()}",
+        "--rdzv-id=test",
+        "--shutdown-timeout=280",
+    ]
     env = os.environ | {
         "PYTHONPATH": str(Path(__file__).parents[1]),
         "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
