@@ -3,9 +3,10 @@
 import math
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Self
 
 import torch
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from halation.errors import HalationError, require_extra
@@ -23,11 +24,17 @@ class LoraConfig(Section):
     def scale(self) -> float:
         return self.alpha / self.rank if self.alpha and self.rank else 1.0
 
+    @model_validator(mode="after")
+    def _check_rank(self) -> Self:
+        if not self.rank and (self.alpha or self.targets):
+            raise ValueError("alpha and targets do nothing without adapters; set model.lora.rank, or remove them")
+        return self
+
 
 def add_lora(network: nn.Module, config: LoraConfig, candidates: Sequence[str], base_dtype: torch.dtype) -> None:
-    """`candidates` are the linear layers that may be adapted, and by default all are. The network is on the meta device.
+    """`candidates` are the linear layers that may be adapted, and by default all are.
 
-    The frozen weights of its linear layers, which are nearly all of it, are held in `base_dtype`.
+    The network is on the meta device. The candidates' frozen weights, which are nearly all of it, take `base_dtype`.
     """
     require_extra("peft", "peft")
     import peft

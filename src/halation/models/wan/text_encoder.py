@@ -1,0 +1,87 @@
+"""UMT5, run as Wan's pipelines run it."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halation.devices import dtype_name
+from halation.errors import HalationError, first_line, require_extra
+from halation.flops.wan import TEXT_TOKENS
+from halation.models.pipeline import KEY, Pipeline, StoredWeights
+
+TokenIds = tuple[int, ...]
+
+
+class TextEncoder:
+    """Its weights are in memory only while `encode` runs."""
+
+    def __init__(self, pipeline: Pipeline, dtype: torch.dtype, device: torch.device) -> None:
+        require_extra("transformers", "transformers")
+        self._pipeline, self._dtype, self._device = pipeline, dtype, device
+
+    def token_ids(self, name: str, text: str) -> TokenIds:
+        from diffusers.pipelines.wan.pipeline_wan import prompt_clean
+
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise HalationError(f"the text of {name} is not valid Unicode; give it in UTF-8") from error
+        ids = self._tokenizer(prompt_clean(text), verbose=False).input_ids
+        if len(ids) > TEXT_TOKENS:
+            raise HalationError(f"the text of {name} has {len(ids)} tokens, and Wan reads {TEXT_TOKENS}; shorten it")
+        return tuple(ids)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of all that decides an embedding, beside its tokens."""
+        return f"{StoredWeights(self._pipeline.fetch('text_encoder')).fingerprint} {dtype_name(self._dtype)}"
+
+    def encode(self, texts: Sequence[TokenIds]) -> Iterator[Tensor]:
+        """[tokens, width] on the CPU. One at a time, so that the numbers of a text never depend on the others."""
+        if not texts:
+            return
+        encoder = self._load()
+        try:
+            for ids in texts:
+                padded = torch.tensor([[*ids, *[self._tokenizer.pad_token_id] * (TEXT_TOKENS - len(ids))]])
+                mask = torch.arange(TEXT_TOKENS)[None] < len(ids)
+                with torch.no_grad():
+                    states = encoder(padded.to(self._device), mask.to(self._device, torch.long)).last_hidden_state
+                yield states[0, : len(ids)].to("cpu", copy=True)
+        finally:
+            del encoder
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        folder = self._pipeline.fetch("tokenizer")
+        # transformers would make up an empty vocabulary, and read every word as unknown.
+        if not any((folder / name).is_file() for name in ("tokenizer.json", "spiece.model")):
+            raise HalationError(f"{KEY}: {folder} has no tokenizer.json; its download may not have finished")
+        try:
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # The tokenizers library raises plain exceptions.
+            raise HalationError(f"{KEY}: cannot read the text tokenizer in {folder}: {first_line(error)}") from error
+
+    def _load(self) -> Any:
+        from transformers import UMT5EncoderModel
+
+        self._pipeline.config("text_encoder")  # These two name a file that is missing or cut off.
+        folder = StoredWeights(self._pipeline.fetch("text_encoder")).folder
+        try:
+            loaded: Any = UMT5EncoderModel.from_pretrained(
+                folder, dtype=self._dtype, use_safetensors=True, output_loading_info=True
+            )
+        except (OSError, ValueError, RuntimeError) as error:
+            raise HalationError(f"{KEY}: cannot load the text encoder in {folder}: {first_line(error)}") from error
+        encoder, report = loaded
+        if missing := report["missing_keys"]:  # transformers has filled them with random numbers.
+            raise HalationError(f"{KEY}: {folder} does not fit its config: {min(missing)} is missing")
+        return encoder.to(self._device).eval()

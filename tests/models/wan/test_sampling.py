@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+import torch
+from builders import drifting
+from diffusers import WanPipeline
+from models.wan.cases import LORA, build_model
+from PIL import Image
+from wan_pipelines import diffusers_latents
+
+from halation import HalationError
+from halation.data.pixels import to_pixels
+from halation.geometry import Size
+from halation.models.lora import is_adapter
+
+PROMPT = " A  cat &amp;amp; a\n dog "
+FRAME = drifting(1)[0]
+PIXELS = to_pixels(torch.from_numpy(np.array([FRAME])))
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "frames", "cfg_scale", "from_picture"),
+    [("wan21", 3, 4, False), ("wan21", 1, 1, False), ("wan22", 3, 4, False), ("wan22", 3, 4, True)],
+)
+def test_diffusers_pipelines_give_our_latents(request, pipeline, frames, cfg_scale, from_picture):
+    model = build_model(folder := request.getfixturevalue(pipeline))
+    noise = torch.randn(4, frames, 2, 4, generator=torch.Generator().manual_seed(0))
+    first_frame, picture = (model.tokenizer.encode(PIXELS[None])[0], Image.fromarray(FRAME))
+    first_frame, picture = (first_frame, picture) if from_picture else (None, None)
+    ours = model.sample_latents(PROMPT, noise, 5, cfg_scale, first_frame)
+    theirs = diffusers_latents(WanPipeline.from_pretrained(folder), PROMPT, noise, model.sigmas(5), cfg_scale, picture)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3)
+    assert (ours - model.sample_latents("Rain", noise, 5, cfg_scale, first_frame)).abs().max() > 1e-2
+
+
+def test_the_shift_is_the_schedulers_unless_one_is_set(wan21, wan22):
+    models = build_model(wan21), build_model(wan22), build_model(wan22, shift=1)
+    middles = [float(model.sigmas(2)[1]) for model in models]
+    assert middles == pytest.approx([3 / 4, 5 / 6, 1 / 2])
+
+
+def test_each_task_makes_what_is_asked_from_its_seed(wan22):
+    model = build_model(wan22)
+    picture = model.generate("text_to_image", "A cat", size=Size(32, 96), num_steps=2)
+    assert picture.pixels.shape == (3, 1, 96, 32) and picture.fps == 0
+    clip, again, other = (model.generate("text_to_video", "A cat", num_steps=2, seed=seed) for seed in (1, 1, 2))
+    assert clip.pixels.shape == (3, 9, 32, 64) and clip.fps == 16
+    assert clip.pixels.equal(again.pixels) and not clip.pixels.equal(other.pixels)
+    continued = model.generate("image_to_video", pixels=PIXELS, frames=5, fps=24, num_steps=2)
+    assert continued.pixels.shape == (3, 5, 32, 64) and continued.fps == 24
+    kept = model.tokenizer.decode(model.tokenizer.encode(PIXELS[None]))[0]
+    torch.testing.assert_close(continued.pixels[:, :1], kept)
+
+
+@pytest.mark.parametrize(
+    ("task", "options", "message"),
+    [
+        ("policy", {}, "not a task of Wan's"),
+        ("text_to_video", {"actions": torch.zeros(2, 2)}, "no actions"),
+        ("text_to_video", {"pixels": PIXELS}, "takes no pixels"),
+        ("text_to_video", {"frames": 6}, "4n\\+1"),
+        ("text_to_video", {"frames": 1}, "5 frames or more"),
+        ("text_to_video", {"frames": 401}, "positions for 125"),
+        ("text_to_video", {"fps": 0}, "frame rate above 0"),
+        ("text_to_video", {"size": Size(24, 24)}, "multiple of 16"),
+        ("text_to_video", {"num_steps": 0}, "a step or more"),
+        ("text_to_video", {"cfg_scale": float("nan")}, "finite"),
+        ("text_to_video", {"prompt": "a" * 600}, "the prompt has 602 tokens"),
+        ("text_to_image", {"frames": 5}, "one frame"),
+        ("image_to_video", {}, "give pixels"),
+        ("image_to_video", {"pixels": PIXELS[0]}, r"not \[1, 32, 64\]"),
+        ("image_to_video", {"pixels": PIXELS.byte()}, "finite floats"),
+        ("image_to_video", {"pixels": PIXELS, "size": Size(32, 32)}, "resize it"),
+        ("image_to_video", {"pixels": PIXELS}, "takes text alone"),
+    ],
+)
+def test_a_bad_request_is_refused(wan21, task, options, message):
+    with pytest.raises(HalationError, match=message):
+        build_model(wan21).generate(task, **options)
+
+
+def test_export_error_tells_a_true_export_from_a_false_one(wan21, tmp_path):
+    model = build_model(wan21, trained=True, lora={"rank": LORA["rank"]})
+    adapters = {
+        name.replace(".default", ""): value for name, value in model.network.state_dict().items() if is_adapter(name)
+    }
+    WanPipeline.save_lora_weights(tmp_path / "true", adapters)
+    WanPipeline.save_lora_weights(tmp_path / "false", {name: 0.9 * value for name, value in adapters.items()})
+    assert model.export_error(tmp_path / "true", adapter=True) < 1e-5
+    assert model.export_error(tmp_path / "false", adapter=True) > 1e-3
+    assert model.export_error(wan21, adapter=False) > 1e-2
+    assert build_model(wan21).export_error(wan21, adapter=False) < 1e-6
