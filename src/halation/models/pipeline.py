@@ -18,25 +18,30 @@ from halation.tokenizer import WanTokenizer
 KEY = "model.pretrained"
 INDEX_FILE = "model_index.json"
 KINDS = {"WanTransformer3DModel": "wan", "Cosmos3OmniTransformer": "mot"}
+OWN_MOT = "HalationOmniMoT"  # in an export whose network diffusers does not have
+# Any other component is at most copied.
+READ_COMPONENTS = ("transformer", "vae", "scheduler", "text_encoder", "tokenizer", "text_tokenizer", "sound_tokenizer")
+DATA_FILES = ("*.json", "*.safetensors", "*.txt", "*.model", "*.jinja")
 
 _UNFINISHED = "its download may not have finished"
-_DATA_FILES = ("*.json", "*.safetensors", "*.txt", "*.model", "*.jinja")
+_LIBRARIES = ("diffusers", "transformers", "halation")
 
 
 class StoredWeights(Mapping[str, Tensor]):
     """The tensors of one component, in their stored dtypes, each read when it is asked for."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, key: str = KEY) -> None:
+        """`key` opens each error."""
+        self.folder, self._key = folder, key
         self._files: dict[str, Any] = {}
-        for path in _weight_files(folder):
+        for path in _weight_files(folder, key):
             try:
                 file = safe_open(path, "pt")
             except FileNotFoundError as error:
-                raise HalationError(f"{KEY}: {path} is missing; {_UNFINISHED}") from error
+                raise HalationError(f"{key}: {path} is missing; {_UNFINISHED}") from error
             except (OSError, SafetensorError) as error:
                 raise HalationError(
-                    f"{KEY}: {path} is cut off, damaged or a Git LFS pointer ({error}); {_UNFINISHED}"
+                    f"{key}: {path} is cut off, damaged or a Git LFS pointer ({error}); {_UNFINISHED}"
                 ) from error
             self._files |= dict.fromkeys(file.keys(), file)
 
@@ -63,9 +68,11 @@ class StoredWeights(Mapping[str, Tensor]):
                 faults.append(f"{name} is unknown")
             elif self.shape(name) != tuple(expected[name]):
                 faults.append(f"{name} is {[*self.shape(name)]}, not {[*expected[name]]}")
+            elif (dtype := self._files[name].get_slice(name).get_dtype()) not in ("BF16", "F16", "F32"):
+                faults.append(f"{name} is stored as {dtype}, not as a float of 16 or 32 bits")
         if faults:
             more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
-            raise HalationError(f"{KEY}: {self.folder} does not fit its config: {'; '.join(faults[:3])}{more}")
+            raise HalationError(f"{self._key}: {self.folder} does not fit its config: {'; '.join(faults[:3])}{more}")
 
     @cached_property
     def fingerprint(self) -> str:
@@ -77,13 +84,13 @@ class StoredWeights(Mapping[str, Tensor]):
         return digest.hexdigest()[:16]
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def _weight_files(folder: Path, key: str) -> list[Path]:
     for stem in ("diffusion_pytorch_model", "model"):
         if (index := folder / f"{stem}.safetensors.index.json").is_file():
             return [folder / Path(name).name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
         if (single := folder / f"{stem}.safetensors").is_file():
             return [single]
-    raise HalationError(f"{KEY}: {folder} has no safetensors weights; {_UNFINISHED}, and pickled ones are not read")
+    raise HalationError(f"{key}: {folder} has no safetensors weights; {_UNFINISHED}, and pickled ones are not read")
 
 
 class Pipeline:
@@ -98,17 +105,22 @@ class Pipeline:
                 f"Wan-AI/Wan2.1-T2V-1.3B-Diffusers. If it is one, {_UNFINISHED}"
             )
         self.index = read_json(self._folder / INDEX_FILE)
-        found = self.config("transformer").get("_class_name") if "transformer" in self.components else None
-        if not isinstance(found, str) or found not in KINDS:
+        transformer = self.config("transformer") if "transformer" in self.components else {}
+        self._refuse_own_code(transformer)
+        if (found := transformer.get("_class_name")) not in (*KINDS, OWN_MOT):
             raise HalationError(
                 f"{KEY}: {source} is a {found or self.index.get('_class_name')}, and only {' and '.join(KINDS)} "
                 "can be fine-tuned"
             )
-        self.kind = KINDS[found]
+        if transformer.get("quantization_config"):
+            raise HalationError(f"{KEY}: {source} is quantised; fine-tune the model that it was made from")
+        self.kind = KINDS.get(found, "mot")
 
     @property
     def components(self) -> list[str]:
-        return [name for name, entry in self.index.items() if isinstance(entry, list) and entry[:1] != [None]]
+        return [
+            name for name, entry in self.index.items() if name.isidentifier() and isinstance(entry, list) and any(entry)
+        ]
 
     def config(self, component: str, name: str = "config.json") -> dict[str, Any]:
         if not (path := self._folder / component / name).is_file():
@@ -116,10 +128,14 @@ class Pipeline:
         return read_json(path)
 
     def fetch(self, component: str) -> Path:
-        folder = locate(self.source, KEY, [f"{component}/{pattern}" for pattern in _DATA_FILES]) / component
-        if not folder.is_dir():
+        folder = self.fetch_optional(component)
+        if folder is None:
             raise HalationError(f"{KEY}: {self.source} has no {component}/; {_UNFINISHED}")
         return folder
+
+    def fetch_optional(self, component: str) -> Path | None:
+        folder = locate(self.source, KEY, [f"{component}/{pattern}" for pattern in DATA_FILES]) / component
+        return folder if folder.is_dir() else None
 
     @cached_property
     def weights(self) -> StoredWeights:
@@ -133,4 +149,16 @@ class Pipeline:
             raise HalationError(
                 "tokenizer.path {} gives {} channels at a compression of {}, but {} {} takes {} at {}; leave "
                 "tokenizer.path out to use the model's own".format(name, *given, KEY, self.source, *wanted)
+            )
+
+    def _refuse_own_code(self, transformer: dict[str, Any]) -> None:
+        """Only that code could say what the weights mean."""
+        read = (name for name in self.components if name in READ_COMPONENTS)
+        parts = [name for name in read if self.index[name][0] not in _LIBRARIES]
+        parts += ["transformer"] if "auto_map" in transformer else []
+        parts += ["pipeline"] if isinstance(self.index.get("_class_name"), list) else []
+        if parts:
+            raise HalationError(
+                f"{KEY}: the {parts[0]} of {self.source} needs code of its own, which is never run; name a pipeline "
+                "that is made of diffusers' and transformers' classes"
             )

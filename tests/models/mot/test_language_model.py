@@ -23,9 +23,9 @@ def write_language_model(folder, kind="qwen3", **options):
     return model.eval()
 
 
-def start_from(source, tokenizer, pretrained_weights=True, **keys):
+def start_from(source, tokenizer, meta=False, **keys):
     config = MoTConfig(language_model=str(source), predict_text_tokens=True, **keys)
-    return MoTModel(config, FACTS, tokenizer, torch.float32, pretrained_weights).eval()
+    return MoTModel(config, FACTS, tokenizer, torch.float32, meta=meta).eval()
 
 
 @torch.no_grad()
@@ -69,8 +69,8 @@ def test_a_damaged_shard_is_named_unless_a_checkpoint_will_replace_it(tokenizer,
     write_language_model(tmp_path)
     shard = sorted(tmp_path.glob("*.safetensors"))[1]
     shard.unlink() if damage == "absent" else shard.write_bytes(shard.read_bytes()[:-9])
-    assert start_from(tmp_path, tokenizer, pretrained_weights=False).shape.vocab_size == 300
-    with pytest.raises(HalationError, match=f"cannot read .*{shard.name}"):
+    assert start_from(tmp_path, tokenizer, meta=True).shape.vocab_size == 300
+    with pytest.raises(HalationError, match=f"model.language_model: .*{shard.name} is (missing|cut off)"):
         start_from(tmp_path, tokenizer)
 
 

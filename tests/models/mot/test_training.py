@@ -197,8 +197,8 @@ def test_what_the_data_cannot_give_is_refused(build):
 
 def test_initial_weights_come_a_tensor_at_a_time_from_the_seed_alone(tokenizer):
     config, state = MoTConfig(num_hidden_layers=1, num_experts=2), torch.get_rng_state()
-    whole, lazy = (MoTModel(config, FACTS, tokenizer, torch.float32, meta=meta, seed=3) for meta in (False, True))
-    torch.testing.assert_close(dict(lazy.initial_weights(3)), dict(whole.network.state_dict()), rtol=0, atol=0)
+    whole, lazy = (MoTModel(config, FACTS, tokenizer, torch.float32, meta=meta) for meta in (False, True))
+    torch.testing.assert_close(dict(lazy.initial_weights(0)), dict(whole.network.state_dict()), rtol=0, atol=0)
     other = dict(lazy.initial_weights(4))
     assert not torch.equal(other["proj_in.weight"], whole.network.proj_in.weight)
     assert not torch.equal(other["blocks.0.self_attn.to_k.weight"], other["blocks.0.self_attn.to_v.weight"])

@@ -2,7 +2,6 @@
 
 from halation.models.mot.config import MoTConfig
 from halation.models.mot.model import MoTModel
-from halation.models.mot.sampling import Generated
 from halation.models.mot.tasks import TASKS
 
-__all__ = ["TASKS", "Generated", "MoTConfig", "MoTModel"]
+__all__ = ["TASKS", "MoTConfig", "MoTModel"]

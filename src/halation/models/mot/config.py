@@ -15,10 +15,10 @@ from pydantic import (
 
 from halation.geometry import TIERS, Size, parse_size
 from halation.models.checkpointing import CheckpointingConfig
+from halation.models.lora import LoraConfig
 from halation.models.mot.tasks import DEFAULT_MIX
 from halation.sections import Section, suggest
 
-EMBODIMENTS = 32
 TIER_SHIFTS = {"256": 3.0, "480": 5.0, "720": 10.0}
 
 
@@ -52,7 +52,7 @@ PRESETS = {
 
 class SoundConfig(Section):
     enabled: bool = False
-    tokenizer: str | None = None  # Cosmos3's audio tokenizer; a log-mel spectrogram without
+    tokenizer: str | None = None  # Cosmos3's audio tokenizer; without, the pretrained model's or a log-mel
 
     @model_validator(mode="after")
     def _check_enabled(self) -> Self:
@@ -63,6 +63,8 @@ class SoundConfig(Section):
 
 class MoTConfig(Section):
     kind: Literal["mot"] = "mot"
+    pretrained: str | None = Field(default=None, min_length=1)
+    lora: LoraConfig = LoraConfig()
     preset: Literal["small", "2B", "Nano", "Super", "30B-A3B"] = "small"
     hidden_size: PositiveInt | None = None  # From here to `mlp_only_layers`, each overrides the preset.
     num_hidden_layers: PositiveInt | None = None
@@ -84,8 +86,8 @@ class MoTConfig(Section):
     predict_text_tokens: bool = False
     caption_dropout: float = Field(default=0.1, ge=0, lt=1)
     tasks: dict[str, NonNegativeFloat] | None = None
-    embodiment: int = Field(default=0, ge=0, lt=EMBODIMENTS)
-    action_dim: PositiveInt = 32
+    embodiment: NonNegativeInt = 0
+    action_dim: PositiveInt | None = None  # the pretrained model's, or else 32
     action_weight: NonNegativeFloat = 10.0
     sound: SoundConfig = SoundConfig()
     shift: PositiveFloat | None = None
@@ -94,15 +96,19 @@ class MoTConfig(Section):
 
     @property
     def sizes(self) -> dict[str, Any]:
-        """The preset with its overrides. A language model brings sizes of its own."""
-        return {} if self.language_model else PRESETS[self.preset] | self._overrides
+        """The preset with its overrides. Pretrained weights bring sizes of their own."""
+        return {} if self.pretrained or self.language_model else PRESETS[self.preset] | self._overrides
 
     @property
     def identity(self) -> dict[str, Any]:
-        """All that must not change when a run resumes, as JSON."""
+        """All that must not change when a run resumes, as JSON. Folders may move, so it only says if each is named."""
         free = {"preset", "max_text_tokens", "token_budget", "activation_checkpointing"}
-        resolved = self.model_copy(update={**self.sizes, "text_tokenizer": self.text_source})
-        return resolved.model_dump(mode="json", exclude=free)
+        return self.model_copy(update=self.sizes).model_dump(mode="json", exclude=free) | {
+            "pretrained": bool(self.pretrained),
+            "language_model": bool(self.language_model),
+            "text_tokenizer": self.text_source != "bytes",
+            "sound": {"enabled": self.sound.enabled, "tokenizer": bool(self.sound.tokenizer)},
+        }
 
     @property
     def text_source(self) -> str:
@@ -133,8 +139,19 @@ class MoTConfig(Section):
     def _check_text(self) -> Self:
         if self.freeze_und and self.predict_text_tokens:
             raise ValueError("predict_text_tokens trains only the tower that freeze_und freezes; turn one of them off")
-        if self.language_model and (keys := [*self._overrides, *(["preset"] if self.preset != "small" else [])]):
-            raise ValueError(f"the sizes come from language_model; remove {', '.join(keys)}")
+        return self
+
+    @model_validator(mode="after")
+    def _check_start(self) -> Self:
+        start = "pretrained" if self.pretrained else "language_model" if self.language_model else None
+        if start and (keys := [*self._overrides, *(["preset"] if self.preset != "small" else [])]):
+            raise ValueError(f"the sizes come from {start}; remove {', '.join(keys)}")
+        if self.pretrained and (keys := [key for key in ("language_model", "text_tokenizer") if getattr(self, key)]):
+            raise ValueError(f"both towers and their tokenizer come from pretrained; remove {', '.join(keys)}")
+        if self.lora.rank and not start:
+            raise ValueError("lora adapts weights that are already trained; name pretrained or language_model")
+        if self.lora.rank and self.predict_text_tokens:
+            raise ValueError("predict_text_tokens needs the und tower trained whole; turn it off, or remove lora")
         return self
 
     @model_validator(mode="after")

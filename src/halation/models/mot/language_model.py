@@ -2,20 +2,18 @@
 
 import re
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from halation.errors import HalationError, first_line, require_extra
 from halation.files import read_json
-from halation.models.mot.sources import locate
+from halation.models.hub import locate
+from halation.models.pipeline import StoredWeights
 
 _KEY = "model.language_model"
 _TYPES = ("qwen3", "qwen3_moe", "llama")
-_WEIGHTS_FILE = "model.safetensors"
 _SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim")
 _EXPERT_SIZES = ("num_experts", "num_experts_per_tok", "moe_intermediate_size", "decoder_sparse_step")
 # Parts of our parameter names, as transformers spells them.
@@ -64,17 +62,20 @@ class LanguageModel:
             sizes["mlp_only_layers"] = tuple(config.mlp_only_layers)
         return sizes
 
+    def has(self, name: str) -> bool:
+        return name.startswith(("blocks.", "embed_tokens.", "norm", "lm_head."))
+
     def weight(self, name: str, shape: torch.Size) -> Tensor | None:
         """What our parameter `name` starts from, or None if a language model has no such part."""
         theirs = ".".join(_THEIR_NAMES.get(part, part) for part in name.replace("_moe_gen", "").split("."))
-        if not theirs.startswith(("layers.", "embed_tokens.", "norm.", "lm_head.")):
+        if not self.has(name):
             return None
         if self._config.model_type == "llama" and re.search(r"\.[qk]_norm\.", theirs):
             return None
         if theirs == "lm_head.weight" and self._config.tie_word_embeddings:
             theirs = "embed_tokens.weight"
         value = (
-            self._stack_experts(theirs) if ".experts." in theirs and theirs not in self._files else self._read(theirs)
+            self._stack_experts(theirs) if ".experts." in theirs and theirs not in self._names else self._read(theirs)
         )
         if value.shape != shape:
             raise HalationError(
@@ -90,22 +91,17 @@ class LanguageModel:
         return torch.stack([torch.cat([self._read(f"{prefix}.{n}.{part}.weight") for part in parts]) for n in experts])
 
     def _read(self, name: str) -> Tensor:
-        if name not in self._files:
+        if name not in self._names:
             raise HalationError(f"{_KEY}: {self._source} has no weight {name}; its download may not have finished")
-        path, stored_name = self._files[name]
-        with _open(path) as file:
-            return file.get_tensor(stored_name)
+        return self.weights[self._names[name]]
 
     @cached_property
-    def _files(self) -> dict[str, tuple[Path, str]]:
-        folder = locate(self._source, _KEY, ["model*.safetensors", f"{_WEIGHTS_FILE}.index.json"])
-        index = folder / f"{_WEIGHTS_FILE}.index.json"
-        shards = set(read_json(index).get("weight_map", {}).values()) if index.is_file() else {_WEIGHTS_FILE}
-        files: dict[str, tuple[Path, str]] = {}
-        for shard in shards:
-            with _open(folder / shard) as file:
-                files |= {name.removeprefix("model."): (folder / shard, name) for name in file.keys()}  # noqa: SIM118
-        return files
+    def weights(self) -> StoredWeights:
+        return StoredWeights(locate(self._source, _KEY, ["model*.safetensors", "model.safetensors.index.json"]), _KEY)
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        return {name.removeprefix("model."): name for name in self.weights}
 
     def _refuse_variants(self) -> None:
         stated, rope = self._config.to_dict(), self._config.rope_parameters["rope_type"]
@@ -116,10 +112,3 @@ class LanguageModel:
         found += [f"hidden_act {stated['hidden_act']}"] if stated["hidden_act"] != "silu" else []
         if found:
             raise HalationError(f"{_KEY}: {self._source} has {found[0]}, which the towers lack; use a model without it")
-
-
-def _open(path: Path) -> Any:
-    try:
-        return safe_open(path, "pt")
-    except (OSError, SafetensorError) as error:
-        raise HalationError(f"{_KEY}: cannot read {path}, which may be absent or cut off: {error}") from error

@@ -11,22 +11,28 @@ from halation.data.batch import Batch, Clips, Cost, DataFacts, SampleShape
 from halation.errors import HalationError
 from halation.flops import Work
 from halation.flops.omni_mot import Split, compute_omni_mot_work
+from halation.flops.omni_mot_lora import compute_adapted_omni_mot_work
 from halation.geometry import Size, check_size
 from halation.models import flow
-from halation.models.base import DiffusionModel, StepOutput
+from halation.models.base import StepOutput
+from halation.models.lora import with_adapters
 from halation.models.mot import sampling
+from halation.models.mot.adapters import adapt
 from halation.models.mot.architecture import choose_architecture
 from halation.models.mot.config import MoTConfig
 from halation.models.mot.language_model import LanguageModel
 from halation.models.mot.loss import sample_losses
 from halation.models.mot.network import OmniMoT
 from halation.models.mot.pack import Pack, Sample
+from halation.models.mot.published import Published
 from halation.models.mot.samples import SampleEncoder
 from halation.models.mot.tasks import TASKS, draw_task, possible_tasks
 from halation.models.mot.text import Prompt
 from halation.models.mot.tokens import Tokens, patch_grid, unpatchify
 from halation.models.mot.weights import initial_weights
+from halation.models.text_model import Generated, TextModel
 from halation.parallel.sequence import SequenceGroup
+from halation.parallel.sharding import fill
 from halation.tokenizer import WanTokenizer
 
 log = logging.getLogger(__name__)
@@ -46,38 +52,40 @@ class MoTStepOutput(StepOutput):
     vae_pixel_shapes: list[tuple[int, int, int]]  # T, H, W
 
 
-class MoTModel(DiffusionModel):
+class MoTModel(TextModel):
     def __init__(
         self,
         config: MoTConfig,
         facts: DataFacts,
         tokenizer: WanTokenizer,
         precision: torch.dtype,
-        pretrained_weights: bool = True,
         *,
         meta: bool = False,
-        seed: int = 0,
     ) -> None:
-        """Without `pretrained_weights` the language model gives only its sizes, as before loading a checkpoint."""
-        language_model = LanguageModel(config.language_model) if config.language_model else None
-        encoder = SampleEncoder(config, facts, tokenizer.device)
-        shape = choose_architecture(config, facts, encoder, language_model, tokenizer.latent_ch)
+        """With `meta`, the network is left on the meta device, and no pretrained weights are read."""
+        published = Published(config.pretrained) if config.pretrained else None
+        start = published or (LanguageModel(config.language_model) if config.language_model else None)
+        encoder = SampleEncoder(config, facts, published, tokenizer.device)
+        shape = choose_architecture(config, facts, encoder, start, tokenizer.latent_ch)
         with torch.device("meta"):
             network = OmniMoT(shape, config.embodiment, config.freeze_und)
         super().__init__(network, tokenizer, precision)
         self.config, self.facts, self.shape, self.encoder = config, facts, shape, encoder
-        self.token_budget, self.needs_captions = config.token_budget, not shape.action_gen
+        self.token_budget, self.needs_captions = config.token_budget, not facts.action_mean
         self.sound_format = encoder.sound.format if encoder.sound else None
-        self._start = language_model if pretrained_weights else None
+        self.pipeline, self._start = published.pipeline if published else None, start
+        self._adapted = adapt(network, config, start, precision) if start and config.lora.rank else None
         self._warnings: set[str] = set()
         if not meta:
-            weights = network.to_empty(device=self.device).state_dict()
-            for name, value in self.initial_weights(seed):
-                weights[name].copy_(value)
+            fill(network.to_empty(device=self.device), self.initial_weights(0))
 
     def initial_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
-        """Every entry of the network's state dict in turn, whole and on the CPU."""
-        return initial_weights(self.shape, seed, self._start)
+        weights = initial_weights(self.shape, seed, self._start)
+        return with_adapters(self.network, weights, seed) if self._adapted else weights
+
+    def expect_prompt(self, name: str, prompt: str) -> None:
+        facts = self.facts
+        self.encoder.text_ids(name, Prompt(prompt, facts.size, facts.frames, facts.fps, has_actions=False))
 
     def check_sequence_parallel(self, size: int) -> None:
         if (heads := self.shape.num_attention_heads) % size:
@@ -116,7 +124,7 @@ class MoTModel(DiffusionModel):
     def training_step(self, batch: Batch, latents: Clips) -> MoTStepOutput:
         drawn = [self._draw(batch, index, clip) for index, clip in enumerate(latents)]
         samples, sigmas, noises = zip(*drawn, strict=True)
-        pack, sigma = Pack(samples, self.shape.features, self.sequence, self.device), torch.cat(sigmas).to(self.device)
+        pack, sigma = Pack(samples, self.shape, self.sequence, self.device), torch.cat(sigmas).to(self.device)
         noisy, targets = {}, {}
         for name, clean in pack.values.items():
             noise = pack.gather(name, (each[name] for each in noises if name in each))
@@ -156,7 +164,7 @@ class MoTModel(DiffusionModel):
         num_steps: int = 35,
         cfg_scale: float = 1.5,
         seed: int = 0,
-    ) -> sampling.Generated:
+    ) -> Generated:
         """One sample, by one network call a step. Of `pixels`, [3,T,H,W], only inverse dynamics reads past frame 0."""
         if num_steps < 1 or not math.isfinite(cfg_scale) or seed < 0:
             raise HalationError(
@@ -178,12 +186,12 @@ class MoTModel(DiffusionModel):
                 latents[:, : given.shape[1]] = given
             blank = latents.new_zeros(sound.length(frames, fps), sound.features) if sound and frames > 1 else None
             parts = self.encoder.parts(task, kind, latents, fps, actions, blank)
-            pack = Pack([Sample(text, parts) for text in texts], self.shape.features, SequenceGroup(), self.device)
+            pack = Pack([Sample(text, parts) for text in texts], self.shape, SequenceGroup(), self.device)
             noise = _noise(parts, flow.SampleRandomness([seed], self.device))
             shift = self.config.shift_at(size)
             made = sampling.denoise(self.run_network, pack, parts, noise, num_steps, shift, cfg_scale)
             clip = unpatchify(made["vision"], latents.shape)[None]
-            return sampling.Generated(
+            return Generated(
                 None if kind.given_frames == "all" else self.tokenizer.decode(clip)[0].float(),
                 self.encoder.decode_actions(made["action"]) if kind.actions == "generated" else None,
                 sound.decode(made["sound"])[:, : sound.samples(frames, fps)] if sound and frames > 1 else None,
@@ -223,6 +231,8 @@ class MoTModel(DiffusionModel):
     def _work(self, splits: Sequence[Split], counts: Mapping[str, int]) -> Work:
         tokens = (counts["vision"], counts["action"], counts["sound"])
         recompute = self.config.activation_checkpointing.mode == "full"
+        if self._adapted:
+            return compute_adapted_omni_mot_work(self.shape, self._adapted, splits, *tokens, recompute)
         return compute_omni_mot_work(self.shape, splits, *tokens, self.config.freeze_und, recompute)
 
 

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from halation.models.mot.architecture import Architecture
 from halation.models.mot.attention import TextKeys
 from halation.models.mot.block import Block, Stream
-from halation.models.mot.config import EMBODIMENTS
 from halation.models.mot.pack import Pack, Run
+
+HEAD_PREFIXES = {"vision": "proj_", "time": "time_embedder.", "sound": "audio_", "action": "action_"}
 
 
 class Prediction(NamedTuple):
@@ -43,10 +44,10 @@ class TimeEmbedder(nn.Module):
 class EmbodimentLinear(nn.Module):
     """A linear layer for each embodiment, of which a run uses one."""
 
-    def __init__(self, inputs: int, outputs: int, embodiment: int) -> None:
+    def __init__(self, inputs: int, outputs: int, count: int, embodiment: int) -> None:
         super().__init__()
         self.embodiment = embodiment
-        self.fc, self.bias = nn.Embedding(EMBODIMENTS, inputs * outputs), nn.Embedding(EMBODIMENTS, outputs)
+        self.fc, self.bias = nn.Embedding(count, inputs * outputs), nn.Embedding(count, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
         bias = self.bias.weight[self.embodiment]
@@ -68,11 +69,15 @@ class OmniMoT(nn.Module):
             self.audio_proj_out = nn.Linear(width, shape.sound_dim)
             self.audio_modality_embed = nn.Parameter(torch.empty(width))
         if shape.action_gen:
-            self.action_proj_in = EmbodimentLinear(shape.action_dim, width, embodiment)
-            self.action_proj_out = EmbodimentLinear(width, shape.action_dim, embodiment)
+            self.action_proj_in = EmbodimentLinear(shape.action_dim, width, shape.num_embodiment_domains, embodiment)
+            self.action_proj_out = EmbodimentLinear(width, shape.action_dim, shape.num_embodiment_domains, embodiment)
             self.action_modality_embed = nn.Parameter(torch.empty(width))
         for module in filter(None, self._untrained(freeze_und)):
             module.requires_grad_(False)
+        idle = tuple(HEAD_PREFIXES[modality] for modality in shape.idle)
+        for name, value in self.named_parameters():
+            if name.startswith(idle):
+                value.requires_grad_(False)
 
     def forward(
         self, pack: Pack, values: Mapping[str, Tensor], sigma: Tensor, text_keys: Sequence[TextKeys] = ()
@@ -98,7 +103,7 @@ class OmniMoT(nn.Module):
     def _embed(self, pack: Pack, values: Mapping[str, Tensor], sigma: Tensor) -> Tensor:
         rows = torch.cat(list(pack.rows.values()))
         is_noisy = torch.cat([pack.unknown[name].any(1, keepdim=True) for name in pack.rows])
-        time = self.time_embedder(sigma).index_select(0, pack.gen.samples[rows])
+        time = self.time_embedder(1000 * self.shape.timestep_scale * sigma).index_select(0, pack.gen.samples[rows])
         x = torch.cat([self._project(name, values[name]).float() for name in pack.rows]) + is_noisy * time
         return x.index_select(0, rows.argsort())
 
@@ -122,7 +127,7 @@ class OmniMoT(nn.Module):
         else:
             frequencies = 1 / shape.rope_theta ** (torch.arange(0, shape.head_dim, 2) / shape.head_dim)
         index = torch.arange(len(frequencies))
-        axes = torch.where(index < 3 * shape.rope_axes_dim[1], index % 3, 0)
+        axes = torch.where(index // 3 < torch.tensor(shape.rope_axes_dim)[index % 3], index % 3, 0)
         angles = (run.positions.index_select(1, axes.to(x.device)) * frequencies.to(x.device))[:, None]
         cos, sin = angles.cos(), angles.sin()
         return Stream(x.float(), torch.cat([cos, cos], dim=2), torch.cat([-sin, sin], dim=2), run.samples)

@@ -1,17 +1,17 @@
 """Samples laid end to end, as one sequence for each tower, and this rank's runs of the two."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from halation.models.mot.architecture import Architecture
 from halation.models.mot.attention import Layout
 from halation.models.mot.tokens import Tokens
 from halation.parallel.sequence import SequenceGroup
 
-TIME_MARGIN = 15000  # positions between a sample's text and the start of its clip
 NO_TARGET = -100
 
 
@@ -31,9 +31,9 @@ class Pack:
     """A modality that no sample has, or that falls to other ranks, is still there, with no rows."""
 
     def __init__(
-        self, samples: Sequence[Sample], features: Mapping[str, int], sequence: SequenceGroup, device: torch.device
+        self, samples: Sequence[Sample], shape: Architecture, sequence: SequenceGroup, device: torch.device
     ) -> None:
-        self._features, self._device = features, device
+        self._features, self._margin, self._device = shape.features, shape.time_margin, device
         und_lengths = [len(sample.text) for sample in samples]
         gen_lengths = [sum(len(part.values) for part in sample.parts.values()) for sample in samples]
         self.layout = Layout(und_lengths, gen_lengths, sequence, device)
@@ -59,7 +59,7 @@ class Pack:
         parts = [(name, part) for sample in samples for name, part in sample.parts.items()]
         owners = torch.repeat_interleave(torch.tensor(self.layout.gen_lengths))[own]
         positions = torch.cat([part.positions for _, part in parts])[own]
-        positions[:, 0] += torch.tensor(self.layout.und_lengths)[owners] + TIME_MARGIN
+        positions[:, 0] += torch.tensor(self.layout.und_lengths)[owners] + self._margin
         self.gen = Run(owners.to(self._device), positions.to(self._device))
 
         kinds = torch.tensor([list(self._features).index(name) for name, _ in parts])

@@ -7,20 +7,31 @@ from torch import Tensor
 from halation.data.batch import DataFacts
 from halation.errors import HalationError
 from halation.models.mot.config import MoTConfig
-from halation.models.mot.sound import load_sound_tokenizer
+from halation.models.mot.published import Published
+from halation.models.mot.sound import SoundTokenizer, load_sound_tokenizer
 from halation.models.mot.tasks import TASKS, Task
-from halation.models.mot.text import Prompt, load_text_tokenizer
-from halation.models.mot.tokens import Tokens, action_tokens, sound_tokens, vision_tokens
+from halation.models.mot.text import ByteTokenizer, PretrainedTokenizer, Prompt, TextTokenizer, load_text_tokenizer
+from halation.models.mot.tokens import BASE_FPS, Tokens, action_tokens, sound_tokens, vision_tokens
+from halation.models.pipeline import KEY
+
+_ACTION_DIM = 32
 
 
 class SampleEncoder:
     """`name` is what an error calls the sample."""
 
-    def __init__(self, config: MoTConfig, facts: DataFacts, device: torch.device) -> None:
+    def __init__(self, config: MoTConfig, facts: DataFacts, published: Published | None, device: torch.device) -> None:
         _check_data(config, facts)
         self._config, self._facts, self._device = config, facts, device
-        self.text = load_text_tokenizer(config.text_source)
-        self.sound = load_sound_tokenizer(config.sound.tokenizer, device) if config.sound.enabled else None
+        self.text = _published_text(published) if published else load_text_tokenizer(config.text_source)
+        self.sound = _sound(config.sound.tokenizer, published, device) if config.sound.enabled else None
+        self._base_fps = published.options.base_fps if published else BASE_FPS
+        self._fixed_action_dim = published.heads.get("action") if published else None
+        self.action_dim = self._fixed_action_dim or config.action_dim or _ACTION_DIM
+        if config.action_dim not in (None, self.action_dim):
+            raise HalationError(
+                f"model.action_dim is {config.action_dim}, but {config.pretrained} has {self.action_dim}; remove it"
+            )
         self._mean, self._std = (torch.tensor(x, device=device) for x in (facts.action_mean, facts.action_std))
 
     def text_ids(self, name: str, prompt: Prompt) -> tuple[int, ...]:
@@ -33,10 +44,11 @@ class SampleEncoder:
         return ids
 
     def check_action_dim(self, name: str) -> None:
-        if (columns := len(self._mean)) > self._config.action_dim:
+        if (columns := len(self._mean)) > self.action_dim:
+            remedy = "" if self._fixed_action_dim else f", or raise it to {columns}"
             raise HalationError(
-                f"{name}: the actions have {columns} columns, and model.action_dim is {self._config.action_dim}; "
-                f"choose fewer columns, or raise it to {columns}"
+                f"{name}: the actions have {columns} columns, and model.action_dim is {self.action_dim}; "
+                f"choose fewer columns{remedy}"
             )
 
     def parts(
@@ -44,15 +56,15 @@ class SampleEncoder:
     ) -> dict[str, Tokens]:
         """From latents [C,T,H,W], actions in the data's units, and what `encode_sound` gives."""
         given_frames = {"none": 0, "first": 1, "all": latents.shape[1]}[task.given_frames]
-        parts = {"vision": vision_tokens(latents.to(self._device), fps, given_frames)}
+        parts = {"vision": vision_tokens(latents.to(self._device), fps, given_frames, self._base_fps)}
         if self.sound and sound is not None:
-            parts["sound"] = sound_tokens(sound, self.sound.format.rate / self.sound.hop)
+            parts["sound"] = sound_tokens(sound, self.sound.format.rate / self.sound.hop, self._base_fps)
         if actions is not None:
             self._check_actions(name, actions)  # whether or not this task reads them
         if actions is not None and task.actions != "none":
             scaled = (actions.to(self._device, torch.float32) - self._mean) / self._std
             given = task.actions == "given"
-            parts["action"] = action_tokens(scaled, self._facts.action_fps, self._config.action_dim, given)
+            parts["action"] = action_tokens(scaled, self._facts.action_fps, self.action_dim, given, self._base_fps)
         return parts
 
     def encode_sound(self, name: str, wave: Tensor | None, frames: int, fps: float) -> Tensor | None:
@@ -81,6 +93,34 @@ class SampleEncoder:
             raise HalationError(
                 f"{name}: step {step} of the action {names[column]} is {actions[step, column]}; give finite actions"
             )
+
+
+def _published_text(published: Published) -> TextTokenizer:
+    if published.own.bytes_tokenizer:
+        return ByteTokenizer()
+    pipeline = published.pipeline
+    with_system_prompt = bool(pipeline.index.get("default_use_system_prompt", True))
+    return PretrainedTokenizer(str(pipeline.fetch("text_tokenizer")), KEY, with_system_prompt)
+
+
+def _sound(source: str | None, published: Published | None, device: torch.device) -> SoundTokenizer:
+    if published and not source and "sound_tokenizer" in published.pipeline.components:
+        source = str(published.pipeline.fetch("sound_tokenizer"))
+    sound = load_sound_tokenizer(source, device)
+    if published is None or "sound" not in published.heads:
+        return sound
+    given, wanted = (
+        (sound.features, sound.format.rate / sound.hop),
+        (published.heads["sound"], published.options.sound_latent_fps),
+    )
+    if given != wanted or (source is None) != published.own.log_mel:
+        theirs = "the log-mel" if published.own.log_mel else "an audio tokenizer"
+        raise HalationError(
+            f"{source or 'the log-mel'} gives {given[0]} sound features at {given[1]:g} Hz, but {KEY} "
+            f"{published.pipeline.source} takes {wanted[0]} at {wanted[1]:g} Hz from {theirs}; set "
+            "model.sound.tokenizer to match, or train without sound"
+        )
+    return sound
 
 
 def _check_data(config: MoTConfig, facts: DataFacts) -> None:

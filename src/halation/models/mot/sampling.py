@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,15 +16,6 @@ from halation.models.mot.pack import Pack
 from halation.models.mot.tasks import TASKS
 from halation.models.mot.tokens import Tokens
 from halation.sections import suggest
-
-
-class Generated(NamedTuple):
-    """What the task does not generate is None."""
-
-    pixels: Tensor | None  # [3,T,H,W] in [-1, 1]
-    actions: Tensor | None  # [steps, D] in the data's units
-    sound: Tensor | None  # [channels, samples] in the model's `sound_format`
-    fps: float  # 0 for a picture
 
 
 def check_inputs(task: str, pixels: Tensor | None, actions: Tensor | None, facts: DataFacts) -> None:

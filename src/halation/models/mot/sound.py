@@ -11,7 +11,7 @@ from torch import Tensor
 from halation.data.batch import SoundFormat
 from halation.errors import HalationError, first_line, require_extra
 from halation.files import read_json
-from halation.models.mot.sources import locate
+from halation.models.hub import locate
 
 _KEY = "model.sound.tokenizer"
 
@@ -105,7 +105,10 @@ class CosmosAudio(SoundTokenizer):
             raise HalationError(f"{_KEY}: cannot load {source}: {first_line(error)}") from error
         if model.encoder is None or report["missing_keys"]:
             lacking = "an encoder" if model.encoder is None else report["missing_keys"][0]
-            raise HalationError(f"{_KEY}: {source} lacks {lacking}; use whole weights, or null for the log-mel")
+            raise HalationError(
+                f"{_KEY}: {source} lacks {lacking}; name one with whole weights, or train without sound"
+            )
+        self.folder = folder
         self._model: Any = model.to(device).requires_grad_(False).eval()
         config = model.config
         self.format = SoundFormat(config.sampling_rate, config.dec_out_channels)

@@ -2,11 +2,12 @@
 
 import json
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from halation.errors import HalationError, first_line, require_extra
 from halation.geometry import Size
-from halation.models.mot.sources import locate
+from halation.models.hub import locate
 
 _KEY = "model.text_tokenizer"
 _FILES = ["config.json", "*token*.json", "vocab.*", "merges.txt", "*.model", "chat_template.*"]
@@ -43,11 +44,12 @@ class ByteTokenizer:
 class PretrainedTokenizer:
     """With a chat template, a prompt takes the form that Cosmos3 was trained on. Without, it is the caption alone."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, key: str = _KEY, with_system_prompt: bool = True) -> None:
         require_extra("transformers", "transformers")
         from transformers import AutoTokenizer
 
-        folder = locate(source, _KEY, _FILES)
+        folder = locate(source, key, _FILES)
+        self._with_system_prompt = with_system_prompt
         self._encode = lru_cache(4096)(self._tokenize)  # Both planning and the step ask for each prompt.
         try:
             self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -55,13 +57,28 @@ class PretrainedTokenizer:
             self._end = next(token for token in ends if token is not None)
             self.encode(Prompt("a", Size(1, 1), 1, 0, has_actions=False))  # Some templates refuse a system prompt.
         except Exception as error:  # transformers, tokenizers and Jinja each raise their own.
-            raise HalationError(f"{_KEY}: cannot use {source} as a tokenizer: {first_line(error)}") from error
+            raise HalationError(f"{key}: cannot use {source} as a tokenizer: {first_line(error)}") from error
         if not set(self._tokenizer.get_vocab()) - set(self._tokenizer.added_tokens_encoder):
-            raise HalationError(f"{_KEY}: {source} holds no vocabulary; name a tokenizer, or bytes")
+            raise HalationError(f"{key}: {source} holds no vocabulary; name a whole tokenizer")
         self.vocab_size = max(self._tokenizer.get_vocab().values()) + 1
 
     def encode(self, prompt: Prompt) -> tuple[int, ...]:
         return self._encode(prompt)
+
+    @property
+    def suits_cosmos3(self) -> bool:
+        """Whether diffusers' pipeline can build its prompts with it."""
+        tokenizer = self._tokenizer
+        return None not in (tokenizer.chat_template, tokenizer.eos_token_id, self._start_of_vision)
+
+    def save(self, folder: Path) -> str:
+        """Gives the name of its class."""
+        self._tokenizer.save_pretrained(folder)
+        return type(self._tokenizer).__name__
+
+    @property
+    def _start_of_vision(self) -> int | None:
+        return self._tokenizer.convert_tokens_to_ids("<|vision_start|>")
 
     def _tokenize(self, prompt: Prompt) -> tuple[int, ...]:
         tokenizer = self._tokenizer
@@ -77,11 +94,11 @@ class PretrainedTokenizer:
             },
             {"role": "user", "content": _action_request(prompt) if prompt.has_actions else _request(prompt)},
         ]
+        chat = chat if self._with_system_prompt else chat[1:]
         # Llama 3's template would write today's date, and a resumed run would then see other tokens.
         options = {"add_generation_prompt": True, "add_vision_id": False, "date_string": "01 Jan 2025"}
         ids = tokenizer.apply_chat_template(chat, return_dict=True, **options).input_ids
-        start_of_vision = tokenizer.convert_tokens_to_ids("<|vision_start|>")
-        return (*ids, self._end, *([] if start_of_vision is None else [start_of_vision]))
+        return (*ids, self._end, *([] if self._start_of_vision is None else [self._start_of_vision]))
 
 
 def _request(prompt: Prompt) -> str:

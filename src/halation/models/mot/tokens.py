@@ -40,24 +40,24 @@ def unpatchify(values: Tensor, shape: torch.Size) -> Tensor:
     return padded.reshape(-1, frames, rows * PATCH, columns * PATCH)[..., : shape[2], : shape[3]]
 
 
-def vision_tokens(latents: Tensor, fps: float, given_frames: int) -> Tokens:
+def vision_tokens(latents: Tensor, fps: float, given_frames: int, base_fps: float) -> Tokens:
     unknown = torch.ones_like(latents, dtype=torch.bool)
     unknown[:, :given_frames] = False
-    positions = _positions(patch_grid(*latents.shape[1:]), fps / TEMPORAL_FACTOR, BASE_FPS / TEMPORAL_FACTOR, first=0)
+    positions = _positions(patch_grid(*latents.shape[1:]), fps / TEMPORAL_FACTOR, base_fps / TEMPORAL_FACTOR, first=0)
     return Tokens(patchify(latents.float()), patchify(unknown), positions)
 
 
-def action_tokens(actions: Tensor, fps: float, features: int, given: bool) -> Tokens:
+def action_tokens(actions: Tensor, fps: float, features: int, given: bool, base_fps: float) -> Tokens:
     """An action takes the time at which it ends, on the video's clock."""
     padding = (0, features - actions.shape[1])
     unknown = F.pad(torch.full_like(actions, not given, dtype=torch.bool), padding)
-    positions = _positions((len(actions), 1, 1), fps, BASE_FPS / TEMPORAL_FACTOR, first=1)
+    positions = _positions((len(actions), 1, 1), fps, base_fps / TEMPORAL_FACTOR, first=1)
     return Tokens(F.pad(actions, padding), unknown, positions)
 
 
-def sound_tokens(values: Tensor, rate: float) -> Tokens:
+def sound_tokens(values: Tensor, rate: float, base_fps: float) -> Tokens:
     """As in Cosmos3, the clock of sound runs TEMPORAL_FACTOR times as fast as that of video."""
-    positions = _positions((len(values), 1, 1), rate, BASE_FPS, first=0)
+    positions = _positions((len(values), 1, 1), rate, base_fps, first=0)
     return Tokens(values, torch.ones_like(values, dtype=torch.bool), positions)
 
 

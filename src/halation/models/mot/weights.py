@@ -11,11 +11,16 @@ from torch import Tensor
 from halation.models.mot.architecture import Architecture
 from halation.models.mot.language_model import LanguageModel
 from halation.models.mot.network import OmniMoT
+from halation.models.mot.published import Published
 
 
-def initial_weights(shape: Architecture, seed: int, start: LanguageModel | None) -> Iterator[tuple[str, Tensor]]:
+def initial_weights(
+    shape: Architecture, seed: int, start: Published | LanguageModel | None
+) -> Iterator[tuple[str, Tensor]]:
     with torch.device("meta"):
         sizes = {name: value.shape for name, value in OmniMoT(shape).state_dict().items()}
+    if isinstance(start, Published):
+        start.check_fit(sizes)
     for name, size in sizes.items():
         pretrained = start.weight(name, size) if start else None
         yield name, _draw(name, size, shape, seed) if pretrained is None else pretrained
