@@ -1,5 +1,5 @@
 # A robot policy and world model on a CPU, from DROID episodes in LeRobot's layout. Fit the tokenizer first:
-#   halation fit-tokenizer DROID --out runs/droid-tokenizer --size 96x48 --fps 5 --frames 5 --batch-size 10 --width 8
+#   halation fit-tokenizer DROID --out runs/droid-tokenizer --size 48x24 --fps 5
 #   halation train examples/mot_droid.yaml data.path=DROID
 #   halation sample runs/droid --task policy --input first_frame.png --cfg-scale 1 --out runs/droid/more
 job: {path_local: runs/droid}

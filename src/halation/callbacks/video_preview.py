@@ -13,8 +13,7 @@ from halation.data.pixels import to_frames
 from halation.errors import HalationError
 from halation.media import image_grid, write_mp4, write_png
 from halation.models.base import DiffusionModel, StepOutput
-from halation.models.mot import MoTModel
-from halation.models.mot.text import Prompt
+from halation.models.text_model import TextModel
 from halation.training.hooks import EveryN
 from halation.training.trainer import Trainer
 
@@ -46,11 +45,10 @@ class VideoPreviewCallback(EveryN):
         self.seed, self.is_ema = seed, is_ema
 
     def check(self, model: DiffusionModel) -> None:
-        if not isinstance(model, MoTModel):
+        if not isinstance(model, TextModel):
             raise HalationError(f"video_preview needs a model that takes text, which {type(model).__name__} is not")
-        size, frames, fps = model.facts.size, model.facts.frames, model.facts.fps
-        for number, prompt in enumerate(self.prompts or ()):  # One that is too long should not end the run later on.
-            model.encoder.text_ids(f"prompt {number} of video_preview", Prompt(prompt, size, frames, fps, False))
+        for number, prompt in enumerate(self.prompts or ()):
+            model.expect_prompt(f"prompt {number} of video_preview", prompt)
         if self.is_ema and not model.ema:
             log.warning("EMA is off, so the previews show the live weights.")
 
@@ -63,13 +61,15 @@ class VideoPreviewCallback(EveryN):
         loss: Tensor,
         iteration: int,
     ) -> None:
-        mot, weights = cast(MoTModel, model), "ema" if self.is_ema and model.ema else "reg"
+        sampler, weights = cast(TextModel, model), "ema" if self.is_ema and model.ema else "reg"
         captions = dict.fromkeys(caption for each in trainer.dataset.samples for caption in each.record.captions[:1])
         prompts = self.prompts or list(islice(captions, _DEFAULT_PROMPTS)) or [""]
-        task = "text_to_video" if mot.facts.frames > 1 else "text_to_image"
+        task = "text_to_video" if sampler.facts.frames > 1 else "text_to_image"
         with model.ema_scope() if weights == "ema" else nullcontext():
             clips = [
-                mot.generate(task, prompt, num_steps=self.num_steps, cfg_scale=self.cfg_scale, seed=self.seed + number)
+                sampler.generate(
+                    task, prompt, num_steps=self.num_steps, cfg_scale=self.cfg_scale, seed=self.seed + number
+                )
                 for number, prompt in enumerate(prompts)
             ]
         if trainer.rank:
@@ -79,7 +79,10 @@ class VideoPreviewCallback(EveryN):
             frames = to_frames(cast(Tensor, clip.pixels))
             strips.append(frames[np.unique(np.linspace(0, len(frames) - 1, _STRIP_FRAMES).astype(int))])
             if len(frames) > 1:
-                path, rate = trainer.run.samples / f"{stem}_{number}.mp4", mot.sound_format and mot.sound_format.rate
+                path, rate = (
+                    trainer.run.samples / f"{stem}_{number}.mp4",
+                    sampler.sound_format and sampler.sound_format.rate,
+                )
                 write_mp4(path, frames, clip.fps, None if clip.sound is None else clip.sound.cpu().numpy(), rate or 0)
                 trainer.log_video(f"video_preview/{weights}_{number}", path, prompt)
         grid = image_grid(np.stack(strips))

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from halation.cli import data, decode, demo, encode, fit_tokenizer, halo, sample, train
+from halation.cli import data, decode, demo, encode, export, fit_tokenizer, halo, sample, train
 from halation.errors import HalationError
 from halation.terminal import console, is_first_rank
 
@@ -24,6 +24,7 @@ for command in (
     encode.encode,
     decode.decode,
     fit_tokenizer.fit_tokenizer,
+    export.export,
     halo.halo,
 ):
     app.command()(command)

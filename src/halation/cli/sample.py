@@ -10,10 +10,10 @@ _TASKS = "text_to_image, text_to_video, image_to_video, forward_dynamics, invers
 
 
 def sample(
-    run: Annotated[Path, Argument(help="A run folder.")],
+    run: Annotated[Path, Argument(help="A run folder or an export.")],
     out: Annotated[Path, Option(help="The folder for <class id>_<k>.png, or for <k>.mp4, .png and .json.")],
     class_ids: Annotated[str | None, Option(help="For a DiT, such as 0,1. Every class by default.")] = None,
-    prompt: Annotated[str | None, Option(help="For an OmniMoT, as are the next six.")] = None,
+    prompt: Annotated[str | None, Option(help="For an OmniMoT or a Wan, as are the next six.")] = None,
     task: Annotated[str | None, Option(help=f"{_TASKS}. By default, what the other options imply.")] = None,
     source: Annotated[Path | None, Option("--input", help="A picture or video that gives the known frames.")] = None,
     actions: Annotated[Path | None, Option(help="A JSON file of actions, for forward dynamics.")] = None,

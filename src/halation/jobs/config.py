@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,23 @@ from omegaconf.errors import OmegaConfBaseException
 
 from halation.config_file import PARSE_ERRORS, brief, check_extent, read_config
 from halation.errors import HalationError
+from halation.models.pipeline import Pipeline
 from halation.sections import validate
 from halation.training.config import Config
 from halation.training.run_folder import RunFolder
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 
-_PATH_KEYS = ("job.path_local", "data.path", "data.cache", "tokenizer.path")
+# Each is a folder if there is one of that name, and otherwise a Hugging Face id.
+_SOURCE_KEYS = (
+    "tokenizer.path",
+    "model.pretrained",
+    "model.language_model",
+    "model.text_tokenizer",
+    "model.sound.tokenizer",
+)
+_PATH_KEYS = ("job.path_local", "data.path", "data.cache", *_SOURCE_KEYS)
+_NEVER_NULL = ("job.path_local", "data.path", "tokenizer.path")
 
 
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
@@ -26,6 +37,7 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     for override in overrides:
         _apply(tree, override)
     try:
+        _follow_pretrained(tree)
         if missing := sorted(OmegaConf.missing_keys(tree)):
             raise HalationError(f"no value for {', '.join(missing)}; set each in the file, or add {missing[0]}=VALUE")
         config = validate(Config, OmegaConf.to_container(tree, resolve=True))
@@ -38,8 +50,10 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     values["job"]["path_local"] = _absolute(config.job.path_local)
     values["data"]["path"] = _absolute(config.data.path)
     values["data"]["cache"] = config.data.cache and _absolute(config.data.cache)
-    if Path(local := _absolute(config.tokenizer.path)).exists():  # Otherwise it may be a Hugging Face id.
-        values["tokenizer"]["path"] = local
+    for *sections, name in (key.split(".") for key in _SOURCE_KEYS):
+        section = reduce(lambda parent, part: parent.get(part, {}), sections, values)
+        if section.get(name) not in (None, "bytes") and Path(local := _absolute(section[name])).exists():
+            section[name] = local
     return validate(Config, values)
 
 
@@ -52,13 +66,23 @@ def _apply(tree: DictConfig, override: str) -> None:
     if not (key and equals):
         raise HalationError(f"the override {override!r} is not key=value, such as trainer.max_iter=1000")
     try:
-        if key in _PATH_KEYS and not value.startswith(("'", '"')) and (key, value) != ("data.cache", "null"):
+        if key in _PATH_KEYS and not value.startswith(("'", '"')) and (value != "null" or key in _NEVER_NULL):
             OmegaConf.update(tree, key, value)  # As YAML, the folder 1.10 would be 1.1.
         else:
             check_extent(value, key)
             tree.merge_with_dotlist([override])
     except (*PARSE_ERRORS, ValueError) as error:
         raise HalationError(f"cannot apply the override {override!r}: {brief(error)}") from error
+
+
+def _follow_pretrained(tree: DictConfig) -> None:
+    """A published model gives its own kind, and its tokenizer unless one is named."""
+    if not isinstance(source := OmegaConf.select(tree, "model.pretrained", throw_on_resolution_failure=False), str):
+        return
+    if OmegaConf.select(tree, "model.kind") is None:
+        OmegaConf.update(tree, "model.kind", Pipeline(source).kind)
+    if OmegaConf.select(tree, "tokenizer.path") is None:
+        OmegaConf.update(tree, "tokenizer.path", source)
 
 
 def _refuse_moved_run(config_path: Path, run_path: Path) -> None:

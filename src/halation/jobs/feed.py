@@ -14,6 +14,7 @@ from halation.data.readers import RobotConfig
 from halation.data.scan import Scan
 from halation.jobs.first_format import CONTENTS_KEY, accepted_then
 from halation.models.base import DiffusionModel
+from halation.models.text_model import TextModel
 from halation.parallel.layout import Layout
 from halation.parallel.world import World
 from halation.training.checkpoints import Checkpoint
@@ -52,12 +53,20 @@ class Feed:
         self.encoder = BatchEncoder(model.tokenizer, layout.sequence, parallel.vae_mode, parallel.vae_halo_latents)
         loader = Loader(dataset, order.training, self._cache, model.sound_format, self.encoder.frames_needed)
         accumulation = config.trainer.grad_accum_iter
+        if model.packs_one_shape and len({(sample.size, sample.frames) for sample in dataset.samples}) > 1:
+            accumulation = data.global_batch_size // layout.data_ranks
         sharing = Sharing(
             model.cost, model.token_budget, accumulation, layout.data_rank, layout.data_ranks, layout.sequence
         )
         self.batches = Batches(dataset, order, loader, sharing, data.num_workers, model.device)
 
-    def complete_cache(self) -> None:
+    def encode_ahead(self, run: RunFolder) -> None:
+        """The captions, for a model with a text encoder, and whatever the latent cache lacks."""
+        if isinstance(self._model, TextModel):
+            captions = (caption for each in self.batches.dataset.samples for caption in each.record.captions)
+            if self._cache and self._world.rank == 0:
+                self._cache.prepare()
+            self._model.prepare_text(captions, (self._cache.folder if self._cache else run.path) / "text", self._world)
         if self._cache is None:
             return
         dataset, tokenizer = self.batches.dataset, self._model.tokenizer

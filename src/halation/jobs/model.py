@@ -8,6 +8,7 @@ from halation.models.base import DiffusionModel
 from halation.models.checkpointing import checkpoint_blocks
 from halation.models.dit import DiTConfig, DiTModel
 from halation.models.mot import MoTModel
+from halation.models.wan import WanConfig, WanModel
 from halation.parallel.layout import Layout
 from halation.parallel.sharding import shard
 from halation.tokenizer import WanTokenizer, load_tokenizer
@@ -30,6 +31,8 @@ def build_model(config: Config, facts: DataFacts, tokenizer: WanTokenizer) -> Di
         log.warning("This device has no bfloat16 instructions; trainer.precision=float32 would be many times faster.")
     if isinstance(config.model, DiTConfig):
         return DiTModel(config.model, facts, tokenizer, precision)
+    if isinstance(config.model, WanConfig):
+        return WanModel(config.model, facts, tokenizer, precision)
     return MoTModel(config.model, facts, tokenizer, precision, meta=True)
 
 

@@ -11,7 +11,7 @@ from halation.jobs.sample_clips import Request, write_clips
 from halation.media import write_png
 from halation.models.base import DiffusionModel
 from halation.models.dit import DiTModel
-from halation.models.mot import MoTModel
+from halation.models.text_model import TextModel
 from halation.terminal import progress
 
 _PIXELS_PER_BATCH = 2**18
@@ -28,7 +28,7 @@ def sample_run(
     seed: int,
 ) -> str:
     """Says what was written."""
-    if isinstance(model, MoTModel):
+    if isinstance(model, TextModel):
         if class_ids is not None:
             raise HalationError("this run's model takes text, not classes; use --prompt in place of --class-ids")
         return ", ".join(path.name for path in write_clips(model, request, out, num or 1, cfg_scale, num_steps, seed))

@@ -1,4 +1,4 @@
-"""Video, pictures, sound and actions from an OmniMoT."""
+"""Video, pictures, sound and actions from a model that takes text."""
 
 import json
 from dataclasses import dataclass
@@ -13,7 +13,8 @@ from halation.data.pixels import to_frames, to_pixels
 from halation.errors import HalationError
 from halation.geometry import Size, check_frames, trim_frames
 from halation.media import read_clip, write_mp4, write_png
-from halation.models.mot import TASKS, MoTModel
+from halation.models.mot import TASKS
+from halation.models.text_model import TextModel
 from halation.sections import suggest
 from halation.terminal import progress
 
@@ -32,7 +33,7 @@ class Request:
 
 
 def write_clips(
-    model: MoTModel, request: Request, out: Path, num: int, cfg_scale: float, num_steps: int, seed: int
+    model: TextModel, request: Request, out: Path, num: int, cfg_scale: float, num_steps: int, seed: int
 ) -> list[Path]:
     """Write `<k>.mp4` or `<k>.png`, and `<k>.json` for actions. A sample's noise depends on the seed and k alone."""
     facts, task = model.facts, request.task or _implied_task(request, model.facts.frames)
@@ -89,7 +90,7 @@ def _check_inputs(request: Request, task: str) -> None:
             raise HalationError(f"for {task}, {'add' if is_needed else 'leave out'} {flag}")
 
 
-def _read_pixels(request: Request, task: str, model: MoTModel) -> Tensor:
+def _read_pixels(request: Request, task: str, model: TextModel) -> Tensor:
     assert request.source is not None
     frames = check_frames(request.frames or model.facts.frames) if task == "inverse_dynamics" else 1
     fps, size = request.fps or model.facts.fps or None, request.size or model.facts.size

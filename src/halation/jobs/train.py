@@ -23,6 +23,7 @@ from halation.jobs.first_format import CONTENTS_KEY, contents_then
 from halation.jobs.model import build_model, build_tokenizer, prepare_for_training
 from halation.models.base import DiffusionModel
 from halation.models.ema import EMA
+from halation.models.pipeline import Pipeline
 from halation.parallel.layout import Layout, check_fit, lay_out
 from halation.parallel.sharding import fill
 from halation.parallel.world import World, joined
@@ -33,7 +34,7 @@ from halation.training.hooks import Callback
 from halation.training.loggers import JsonLines, Logger, TensorBoard, Terminal, Wandb
 from halation.training.optimizer import Optimizer
 from halation.training.run_folder import RunFolder
-from halation.training.state import CLASSES_KEY, TOKENIZER_KEY, TrainState, check_same_run
+from halation.training.state import BASE_KEY, CLASSES_KEY, TOKENIZER_KEY, TrainState, check_same_run
 from halation.training.trainer import Trainer
 
 _NOTES_SHOWN = 5
@@ -73,7 +74,7 @@ def train(config_or_path: ConfigSource, overrides: Iterable[str] = (), callbacks
             checkpoints.rewind(state.iteration)
             _record(config, run, feed.batches.dataset)
             _announce(state, feed.batches.order, layout)
-        feed.complete_cache()
+        feed.encode_ahead(run)
         loggers = _loggers(config, run, run_id, state.iteration) if leads else ()
         opened = [stack.enter_context(closing(logger)) for logger in loggers]
         Trainer(config, state, feed.batches, feed.encoder, layout, run, hooks, opened).train()
@@ -85,10 +86,16 @@ def _build(
 ) -> tuple[TrainState, Feed, Layout]:
     tokenizer = build_tokenizer(config)
     _check_framing(config, tokenizer)  # before the scan, which may be long
+    if pipeline := Pipeline(config.pretrained) if config.pretrained else None:
+        if pipeline.kind != config.model.kind:
+            raise HalationError(f"model.kind is {config.model.kind}, but {pipeline.source} needs {pipeline.kind}")
+        pipeline.check_tokenizer(tokenizer, config.tokenizer.path)
     layout = lay_out(config.parallel, world, tokenizer.device)
     dataset = open_data(config, run, checkpoint, world)
     order = SampleOrder(len(dataset), config.data.held_out, config.data.global_batch_size, config.job.seed)
     identity, facts = _identity(config, tokenizer, dataset, order), gather_facts(dataset, order.training)
+    if pipeline and config.trains_adapters:  # The checkpoints do not hold the base.
+        identity[BASE_KEY] = pipeline.weights.fingerprint
     _check_ranks_agree(identity | {"job.path_local": config.job.path_local}, world)
     if checkpoint:
         is_first_format = CONTENTS_KEY in checkpoint.record["identity"]
@@ -98,13 +105,13 @@ def _build(
         dataset.require_captions()
     feed = Feed(config, dataset, order, model, layout)
     prepare_for_training(model, config, layout)
-    if not checkpoint:
+    if not checkpoint or config.trains_adapters:
         fill(model.network, model.initial_weights(config.job.seed))
     if config.ema.enabled:
         model.ema = EMA(model.network, config.ema)
     _check_hooks(hooks, config, model)
     optimizer = Optimizer(model.network, config.optimizer)
-    state = TrainState(model, optimizer, identity, config.model_dump(mode="json"), facts)
+    state = TrainState(model, optimizer, identity, config.model_dump(mode="json"), facts, config.trains_adapters)
     if checkpoint:
         state.restore(checkpoint)
     return state, feed, layout

@@ -26,6 +26,7 @@ class DiffusionModel(nn.Module, ABC):
     """A network with its loss and its sampler, on a frozen tokenizer."""
 
     needs_captions = False
+    packs_one_shape = False  # whether a micro-batch's samples must all have one shape
     token_budget: int | None = None  # the most tokens in a micro-batch
     sound_format: SoundFormat | None = None  # set by a model that wants the clips' sound
 

@@ -8,13 +8,15 @@ from halation.data.config import DataConfig
 from halation.models.dit import DiTConfig
 from halation.models.ema import EMAConfig
 from halation.models.mot import MoTConfig
+from halation.models.wan import WanConfig
 from halation.parallel.layout import ParallelConfig
 from halation.sections import Section
 from halation.tokenizer.weights import TokenizerConfig
 from halation.training.loggers import LoggersConfig
 from halation.training.optimizer import OptimizerConfig
 
-MODEL_KINDS: dict[str, type[DiTConfig | MoTConfig]] = {"dit": DiTConfig, "mot": MoTConfig}
+ModelConfig = DiTConfig | MoTConfig | WanConfig
+MODEL_KINDS: dict[str, type[ModelConfig]] = {"dit": DiTConfig, "mot": MoTConfig, "wan": WanConfig}
 
 
 class JobConfig(Section):
@@ -39,13 +41,21 @@ class Config(Section):
     job: JobConfig
     data: DataConfig
     tokenizer: TokenizerConfig
-    model: DiTConfig | MoTConfig = DiTConfig()
+    model: ModelConfig = DiTConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     trainer: TrainerConfig
     parallel: ParallelConfig = ParallelConfig()
     ema: EMAConfig = EMAConfig()
     loggers: LoggersConfig = LoggersConfig()
     callbacks: dict[str, dict[str, Any] | None] = Field(default_factory=dict)  # checked against their constructors
+
+    @property
+    def pretrained(self) -> str | None:
+        return None if isinstance(self.model, DiTConfig) else self.model.pretrained
+
+    @property
+    def trains_adapters(self) -> bool:
+        return not isinstance(self.model, DiTConfig) and self.model.lora.rank is not None
 
     @field_validator("model", mode="before")
     @classmethod

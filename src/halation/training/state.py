@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from torch import Tensor
+
 from halation.data.batch import DataFacts
 from halation.errors import HalationError
 from halation.geometry import Size, parse_size
@@ -13,6 +15,7 @@ from halation.training.optimizer import Optimizer
 
 # The entries of a run's identity that sampling needs too.
 CLASSES_KEY, TOKENIZER_KEY = "data.path (classes)", "tokenizer.path (weights)"
+BASE_KEY = "model.pretrained (weights)"
 
 
 @dataclass
@@ -24,6 +27,7 @@ class TrainState:
     identity: dict[str, Any]  # the settings that must not change on a resume, by their names for the user
     config: dict[str, Any]
     facts: DataFacts
+    trained_only: bool  # whether frozen weights are left out of checkpoints, to be read from their source again
     iteration: int = 0
     skipped_steps: int = 0
 
@@ -37,7 +41,7 @@ class TrainState:
 
     def tensors(self) -> Parts:
         """This rank's rows of them."""
-        parts = {"model": self.model.network.state_dict(), "optimizer": self.optimizer.state_dict()}
+        parts = {"model": self._weights(), "optimizer": self.optimizer.state_dict()}
         parts |= {"ema": self.model.ema.weights} if self.model.ema else {}
         parts = {part: {name: local(value) for name, value in values.items()} for part, values in parts.items()}
         if not all(value.isfinite().all() for values in parts.values() for value in values.values()):
@@ -45,12 +49,16 @@ class TrainState:
         return parts
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        checkpoint.load_all("model", self.model.network.state_dict())
+        checkpoint.load_all("model", self._weights())
         for name in checkpoint.names("optimizer"):
             checkpoint.load("optimizer", name, self.optimizer.new_state(name))
         if self.model.ema:
             checkpoint.load_all("ema", self.model.ema.weights)
         self.iteration, self.skipped_steps = checkpoint.step, checkpoint.record["skipped_steps"]
+
+    def _weights(self) -> dict[str, Tensor]:
+        weights = self.model.network.state_dict(keep_vars=True)
+        return {name: value for name, value in weights.items() if value.requires_grad or not self.trained_only}
 
 
 def saved_facts(checkpoint: Checkpoint) -> DataFacts:
