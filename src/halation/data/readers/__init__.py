@@ -18,7 +18,7 @@ from halation.errors import HalationError
 __all__ = ["MAX_CAPTION_CHARS", "RobotConfig", "list_records"]
 
 
-def list_records(path: Path, robot: RobotConfig | None = None) -> Listing:
+def list_records(path: Path, robot: RobotConfig | None = None, *, for_classes: bool = False) -> Listing:
     if not path.exists():
         raise HalationError(f"the data path {path} does not exist")
     if is_lerobot(path):
