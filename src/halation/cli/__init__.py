@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from halation.cli import data, decode, demo, encode, export, fit_tokenizer, halo, sample, train
+from halation.cli import data, decode, demo, encode, eval, export, fit_tokenizer, halo, report, sample, train
 from halation.errors import HalationError
 from halation.terminal import console, is_first_rank
 
@@ -21,6 +21,8 @@ for command in (
     data.data,
     train.train,
     sample.sample,
+    eval.eval,
+    report.report,
     encode.encode,
     decode.decode,
     fit_tokenizer.fit_tokenizer,

@@ -33,6 +33,7 @@ from halation.training.config import Config
 from halation.training.hooks import Callback
 from halation.training.loggers import JsonLines, Logger, TensorBoard, Terminal, Wandb
 from halation.training.optimizer import Optimizer
+from halation.training.report import Report
 from halation.training.run_folder import RunFolder
 from halation.training.state import BASE_KEY, CLASSES_KEY, TOKENIZER_KEY, TrainState, check_same_run
 from halation.training.trainer import Trainer
@@ -217,6 +218,7 @@ def _announce(state: TrainState, order: SampleOrder, layout: Layout) -> None:
 def _loggers(config: Config, run: RunFolder, run_id: str, step: int) -> Iterable[Logger]:
     yield JsonLines(run.metrics, step)
     yield Terminal()
+    yield Report(run)
     if config.loggers.tensorboard.enabled:
         yield TensorBoard(run.path / "tensorboard", step)
     if config.loggers.wandb.enabled:

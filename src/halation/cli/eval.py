@@ -1,0 +1,29 @@
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from halation.cli.options import AsJson
+from halation.terminal import printable
+
+
+def eval(
+    run: Annotated[Path, Argument(help="A run folder.")],
+    num: Annotated[int, Option(min=2, help="Samples in each set; at most half of the dataset.")] = 256,
+    cfg_scale: Annotated[float, Option(help="Guidance; 1 for none.")] = 1.5,
+    num_steps: Annotated[int, Option(min=1, help="Euler steps.")] = 50,
+    seed: Annotated[int, Option(min=0, help="Picks the real samples, and the noise of the generated ones.")] = 0,
+    ema: Annotated[bool, Option(help="Use the averaged weights, where the run has them.")] = True,
+    data: Annotated[Path | None, Option(help="The run's dataset, if it has moved.")] = None,
+    tokenizer: Annotated[str | None, Option(help="The run's tokenizer, if it has moved.")] = None,
+    base: Annotated[str | None, Option(help="The model that the run started from, if it has moved.")] = None,
+    features: Annotated[str, Option(help="A DINOv2 model: a folder or a Hugging Face id.")] = "facebook/dinov2-small",
+    as_json: AsJson = False,
+) -> None:
+    """Measure held-out loss, tokenizer PSNR, and the Fréchet distance on DINOv2 features."""
+    from halation.jobs.evaluate import Sampling, describe, evaluate, open_run
+
+    sampling = Sampling(cfg_scale, num_steps, seed)
+    results = evaluate(open_run(run, ema, data, tokenizer, base), num, sampling, features)
+    print(json.dumps(results) if as_json else printable(describe(results)))

@@ -1,0 +1,80 @@
+"""The measurements, as JSON and in words."""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from halation import files
+from halation.errors import HalationError
+from halation.jobs.evaluate import sets
+from halation.jobs.evaluate.features import Dinov2
+from halation.jobs.evaluate.frechet import LEAST_ROWS, frechet_distance
+from halation.jobs.evaluate.sets import FRAMES_PER_CLIP, Real, Sampling
+from halation.jobs.evaluate.subject import Subject
+from halation.models.base import DiffusionModel
+
+FORMAT_VERSION = 1
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(subject: Subject, num: int, sampling: Sampling, features: str) -> dict[str, Any]:
+    """The results are also kept as the run's `eval.json`."""
+    model, dinov2 = subject.model, Dinov2(features, subject.model.device)
+    reals = sets.draw_real(subject.dataset, 2 * num, sampling.seed)
+    if (count := len(reals) // 2) < num:
+        log.warning("The data has %d readable samples, so each set has %d, not %d.", len(reals), count, num)
+    loss, held_out = subject.held_out_loss()
+    results = {
+        "format_version": FORMAT_VERSION,
+        "step": subject.step,
+        "ema": subject.is_averaged,
+        "held_out_loss": loss,
+        "held_out_samples": held_out,
+        "tokenizer_psnr_db": sets.tokenizer_psnr(model.tokenizer, reals[:num]),
+        "tokenizer_psnr_samples": len(reals[:num]),
+        **_distances(model, dinov2, reals[:count], reals[count : 2 * count], sampling),
+        "samples": count,
+        "frames_per_clip": FRAMES_PER_CLIP if any(real.sample.frames > 1 for real in reals) else 1,
+        "features": features,
+        **asdict(sampling),
+    }
+    try:
+        files.write_text(subject.run.path / "eval.json", json.dumps(results, indent=1) + "\n")
+    except HalationError as error:  # Someone else's run can be measured too.
+        log.warning("The results are not kept: %s", error)
+    return results
+
+
+def _distances(
+    model: DiffusionModel, dinov2: Dinov2, reference: Sequence[Real], others: Sequence[Real], sampling: Sampling
+) -> dict[str, float | None]:
+    """The model imitates `others`. Given the reference's own classes or captions, it could get below the floor."""
+    distance = floor = None
+    if len(reference) >= LEAST_ROWS:
+        target = dinov2(sets.real_frames(reference))
+        floor = frechet_distance(dinov2(sets.real_frames(others)), target)
+        distance = frechet_distance(dinov2(sets.generated_frames(model, others, sampling)), target)
+    return {"frechet_dinov2": distance, "frechet_dinov2_floor": floor}
+
+
+def describe(results: dict[str, Any]) -> str:
+    lines = ["Step {step}, with the " + ("averaged" if results["ema"] else "live") + " weights"]
+    if results["held_out_loss"] is None:
+        lines.append("Held-out loss: none, as the run held out no sample that can be read (see data.held_out)")
+    else:
+        lines.append("Held-out loss: {held_out_loss:.4f} (samples: {held_out_samples})")
+    lines.append("Tokenizer PSNR: {tokenizer_psnr_db:.1f} dB (samples: {tokenizer_psnr_samples})")
+    if results["frechet_dinov2"] is None:
+        lines.append(f"Fréchet distance on DINOv2 features: none, as it needs {2 * LEAST_ROWS} real samples or more")
+    else:
+        lines += [
+            "Fréchet distance on DINOv2 features ({features}), with {samples} samples in each set:",
+            "  generated against real: {frechet_dinov2:.1f} (guidance {cfg_scale:g}, {num_steps} steps, seed {seed})",
+            "  real against real:      {frechet_dinov2_floor:.1f} (the floor at this count)",
+        ]
+        if results["frames_per_clip"] > 1:
+            lines.append("  Each clip gives {frames_per_clip} frames spread through it, so motion is not measured.")
+    return "\n".join(lines).format_map(results)

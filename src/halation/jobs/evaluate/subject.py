@@ -1,0 +1,93 @@
+"""A run's model beside the data that it was trained on, opened without writing anything."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from halation.data.dataset import Dataset
+from halation.data.order import SampleOrder
+from halation.errors import HalationError
+from halation.jobs.feed import Feed, open_data
+from halation.jobs.first_format import CONTENTS_KEY, contents_then
+from halation.jobs.saved import Saved, open_saved
+from halation.models.base import DiffusionModel
+from halation.models.text_model import TextModel
+from halation.parallel.layout import lay_out
+from halation.parallel.world import World
+from halation.terminal import progress
+from halation.training.config import Config
+from halation.training.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Subject:
+    run: RunFolder
+    step: int
+    model: DiffusionModel
+    is_averaged: bool
+    config: Config
+    dataset: Dataset
+    order: SampleOrder
+
+    def held_out_loss(self) -> tuple[float | None, int]:
+        """With the samples and the noise of the run's own validation, and the number of those that could be read."""
+        model, losses = self.model, [torch.empty(0)]
+        if isinstance(model, TextModel):
+            for index, seed in self.order.held_out:
+                sample = self.dataset.samples[index]
+                model.expect_prompt(sample.name, sample.view(seed).caption)
+        feed = Feed(self.config, self.dataset, self.order, model, lay_out(self.config.parallel, World(), model.device))
+        with model.evaluating(), progress("Held-out loss", len(self.order.held_out)) as advance:
+            for micro in feed.batches.held_out():
+                latents, _ = feed.encoder.encode(micro)
+                losses.append(model.training_step(micro.batch, latents)["sample_losses"][micro.drawn].cpu())
+                advance()
+        joined = torch.cat(losses).double()
+        if not joined.isfinite().all():
+            raise HalationError(
+                f"the held-out loss at step {self.step} is non-finite; check the data and the tokenizer"
+            )
+        return float(joined.mean()) if len(joined) else None, len(joined)
+
+
+def open_run(
+    run: Path, ema: bool = True, data: Path | None = None, tokenizer: str | None = None, base: str | None = None
+) -> Subject:
+    saved = open_saved(run, tokenizer, base)
+    if saved.checkpoint is None:
+        raise HalationError(f"{run} is an export, which does not know its data; name the run folder that it came from")
+    config, folder = _config(saved, data), RunFolder(saved.path)
+    try:
+        dataset = open_data(config, folder, saved.checkpoint, World())
+        _check_same_data(saved.identity, dataset)
+    except HalationError as error:
+        raise HalationError(f"{error}\nIf the run's data has moved, name it with --data.") from error
+    order = SampleOrder(len(dataset), config.data.held_out, config.data.global_batch_size, config.job.seed)
+    return Subject(folder, saved.step, saved.load(ema), ema and config.ema.enabled, config, dataset, order)
+
+
+def _config(saved: Saved, data: Path | None) -> Config:
+    """With no cache, which may be gone, and a sample at a time, since one device stands in for any number."""
+    config = saved.config
+    path, trained_in = Path(config.data.path), config.job.path_local
+    if data:
+        path = data.expanduser()
+    elif path.is_relative_to(trained_in):  # It has moved with the run folder.
+        path = saved.path / path.relative_to(trained_in)
+    alone = {
+        "data": config.data.model_copy(update={"path": str(path), "cache": None, "global_batch_size": 1}),
+        "trainer": config.trainer.model_copy(update={"grad_accum_iter": 1}),
+    }
+    return config.model_copy(update=alone)
+
+
+def _check_same_data(identity: dict[str, Any], dataset: Dataset) -> None:
+    """Other files would be split otherwise, and the model would have been trained on the "held-out" samples."""
+    if CONTENTS_KEY in identity:
+        is_same = identity[CONTENTS_KEY] == contents_then(dataset)
+    else:
+        is_same = identity["data.path (files)"] == dataset.fingerprint
+    if not is_same:
+        raise HalationError(f"{dataset.path} does not hold the samples that the run was trained on")
