@@ -27,6 +27,10 @@ from halation.sections import validate
         ({"freeze_und": True, "predict_text_tokens": True}, "turn one of them off"),
         ({"language_model": "a/b", "head_dim": 8, "preset": "2B"}, "remove head_dim, preset"),
         ({"sound": {"tokenizer": "a/b"}}, "sound is off"),
+        ({"pretrained": "a/b", "hidden_size": 8}, "sizes come from pretrained; remove hidden_size"),
+        ({"pretrained": "a/b", "text_tokenizer": "bytes"}, "come from pretrained; remove text_tokenizer"),
+        ({"lora": {"rank": 4}}, "name pretrained or language_model"),
+        ({"pretrained": "a/b", "lora": {"rank": 4}, "predict_text_tokens": True}, "turn it off, or remove lora"),
     ],
 )
 def test_keys_that_do_not_fit(keys, message):

@@ -2,7 +2,8 @@ import json
 
 import pytest
 import torch
-from models.mot.cases import FACTS, SIZES, inputs, network_calls, randomise, write_text_tokenizer
+from models.mot.cases import FACTS, inputs, network_calls, write_text_tokenizer
+from models.mot.pipelines import EXPERTS, LLAMA3, write_language_model
 from oracles import relative_error
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -10,17 +11,6 @@ from halation import HalationError
 from halation.geometry import Size
 from halation.models.mot import MoTConfig, MoTModel
 from halation.models.mot.text import Prompt, load_text_tokenizer
-
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-
-
-def write_language_model(folder, kind="qwen3", **options):
-    config = AutoConfig.for_model(kind, **{**SIZES, "vocab_size": 300, "rms_norm_eps": 0.01, **options})
-    model = randomise(AutoModelForCausalLM.from_config(config))
-    model.save_pretrained(folder, max_shard_size="60KB")
-    write_text_tokenizer(folder)
-    return model.eval()
 
 
 def start_from(source, tokenizer, meta=False, **keys):

@@ -1,10 +1,10 @@
 """Against diffusers' Cosmos3 and transformers' Qwen3-MoE."""
 
-import numpy as np
 import pytest
 import torch
-from diffusers import AutoencoderKLWan, Cosmos3OmniPipeline, Cosmos3OmniTransformer, FlowMatchEulerDiscreteScheduler
+from diffusers import AutoencoderKLWan, Cosmos3OmniPipeline, Cosmos3OmniTransformer
 from models.mot.cases import FACTS, MOE, SHAPES, inputs, network_calls, randomise, step, write_text_tokenizer
+from models.mot.pipelines import EvenSteps
 from mot_oracle import as_diffusers, diffusers_layout, diffusers_velocities
 from oracles import relative_error
 from transformers import Qwen3MoeConfig
@@ -117,11 +117,6 @@ def test_nano_has_the_parameters_of_diffusers_default(tokenizer):
     assert list(model.shape.rope_axes_dim) == theirs.config.rope_axes_dim
     assert (model.shape.rope_theta, model.shape.rms_norm_eps) == (theirs.config.rope_theta, theirs.config.rms_norm_eps)
     assert all(value.is_meta for value in model.parameters()) and not list(model.buffers())
-
-
-class EvenSteps(FlowMatchEulerDiscreteScheduler):
-    def set_timesteps(self, steps, device):
-        super().set_timesteps(sigmas=np.linspace(1, 0, steps + 1)[:-1], device=device)
 
 
 @pytest.fixture

@@ -2,15 +2,13 @@ import math
 
 import pytest
 import torch
-from diffusers import Cosmos3AVAEAudioTokenizer
 from models.mot.cases import inputs
+from models.mot.pipelines import sound_tokenizer
 
 from halation import HalationError
 from halation.models.mot.sound import load_sound_tokenizer
 
 CPU = torch.device("cpu")
-TINY = {"dec_dim": 4, "dec_c_mults": (1, 2), "dec_strides": (20, 32), "enc_dim": 4, "enc_num_blocks": 1}
-TINY |= {"enc_c_mults": (1, 2), "enc_strides": (4, 10), "enc_latent_dim": 16, "vocoder_input_dim": 8}
 
 
 def tone(hertz, seconds=1.0):
@@ -38,7 +36,7 @@ def test_the_log_mel_keeps_time_and_silence():
 
 @pytest.mark.parametrize("subfolder", ["", "sound_tokenizer"])
 def test_cosmos3s_tokenizer_sets_the_format_and_the_tokens(build, tmp_path, subfolder):
-    theirs = Cosmos3AVAEAudioTokenizer(sampling_rate=8000, **TINY).eval()
+    theirs = sound_tokenizer()
     theirs.save_pretrained(tmp_path / subfolder)
     model = build(sound={"enabled": True, "tokenizer": str(tmp_path)})
     assert (model.sound_format, model.shape.sound_dim) == ((8000, 2), 8)
@@ -51,7 +49,7 @@ def test_cosmos3s_tokenizer_sets_the_format_and_the_tokens(build, tmp_path, subf
 
 
 def test_a_tokenizer_that_cannot_encode_is_refused(tmp_path, tokenizer_path):
-    Cosmos3AVAEAudioTokenizer(encoder_enabled=False, **TINY).save_pretrained(tmp_path)
+    sound_tokenizer(encoder_enabled=False).save_pretrained(tmp_path)
     with pytest.raises(HalationError, match="lacks an encoder"):
         load_sound_tokenizer(str(tmp_path), CPU)
     next(tmp_path.glob("*.safetensors")).write_bytes(b"cut off")

@@ -23,11 +23,14 @@ def adapt(network: OmniMoT, config: MoTConfig, base: Published | LanguageModel, 
     for name, value in network.named_parameters():
         if name.startswith(tuple(HEAD_PREFIXES[head] for head in heads)):
             value.requires_grad_()
-        elif name.startswith(("blocks.", "embed_tokens.", "lm_head.")) and value.ndim > 1:
-            if not is_adapter(name) and ".gate." not in name:  # Routers compute in float32.
-                value.data = value.data.to(base_dtype)
+        elif name.startswith(("blocks.", "embed_tokens.", "lm_head.")) and value.ndim > 1 and not _stays_wide(name):
+            value.data = value.data.to(base_dtype)
     layers = frozenset(name.partition(".lora_")[0] for name in network.state_dict() if is_adapter(name))
     return Adapted(config.lora.rank, layers, heads)
+
+
+def _stays_wide(name: str) -> bool:
+    return is_adapter(name) or ".gate." in name  # Routers compute in float32.
 
 
 def _candidates(network: OmniMoT, with_und: bool) -> list[str]:
