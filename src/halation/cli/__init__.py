@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from halation.cli import data, decode, demo, encode, eval, export, fit_tokenizer, halo, report, sample, train
+from halation.cli import data, decode, demo, encode, eval, export, fit_tokenizer, halo, plan, report, sample, train
 from halation.errors import HalationError
 from halation.terminal import console, is_first_rank
 
@@ -19,6 +19,7 @@ app = typer.Typer(
 for command in (
     demo.demo,
     data.data,
+    plan.plan,
     train.train,
     sample.sample,
     eval.eval,
