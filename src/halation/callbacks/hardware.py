@@ -1,9 +1,10 @@
-"""The peak that MFU is a fraction of."""
+"""What devices can do by their data sheets, and the peak that MFU is a fraction of."""
 
 import math
 import re
 import time
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,24 +23,44 @@ class HardwareTarget:
             raise HalationError(f"peak_tflops must be positive, not {self.peak_tflops}")
 
 
-# Dense bfloat16 peaks from the makers' data sheets, by a pattern of the name that the driver reports.
-_LISTED = {
-    r"A100": HardwareTarget("A100", 312),
-    r"H100 NVL": HardwareTarget("H100_NVL", 835),
-    r"H100 PCIe": HardwareTarget("H100_PCIe", 756),
-    r"H100": HardwareTarget("H100", 989),
-    r"H200(?! NVL)": HardwareTarget("H200", 989),
-    r"B200": HardwareTarget("B200", 2250),
-    r"GB200": HardwareTarget("GB200", 2250),  # as Cosmos rates it, so that figures compare; torchtitan uses 2500
-    r"MI300X": HardwareTarget("MI300X", 1300),
+class DataSheet(NamedTuple):
+    """The maker's figures. Links are those of one device, in each direction."""
+
+    pattern: str  # of the name that the driver reports
+    bfloat16_tflops: float  # dense
+    float32_tflops: float  # without TF32
+    memory_gib: float
+    memory_gb_s: float
+    link_gb_s: float  # within a node
+    network_gb_s: float  # between nodes, in the maker's reference system
+    node_size: int = 8
+
+
+# The first pattern that matches counts.
+DATA_SHEETS = {
+    "A100": DataSheet(r"A100", 312, 19.5, 80, 2039, 300, 25),
+    "H100_NVL": DataSheet(r"H100 NVL", 835, 60, 94, 3900, 64, 25),  # Its NVLink joins only pairs, so this is PCIe.
+    "H100_PCIe": DataSheet(r"H100 PCIe", 756, 51, 80, 2000, 64, 25),
+    "H100": DataSheet(r"H100", 989, 67, 80, 3350, 450, 50),
+    "H200": DataSheet(r"H200(?! NVL)", 989, 67, 141, 4800, 450, 50),
+    "B200": DataSheet(r"B200", 2250, 75, 180, 8000, 900, 50),
+    # As Cosmos rates it, so that figures compare; torchtitan uses 2500.
+    "GB200": DataSheet(r"GB200", 2250, 80, 186, 8000, 900, 50, node_size=72),
+    "MI300X": DataSheet(r"MI300X", 1300, 163, 192, 5300, 448, 50),
 }
 _PROBE_SECONDS = 2  # Long enough to outlast a busy moment, which would understate the peak and flatter MFU.
 
 
-def listed_target(device_name: str, dtype: torch.dtype) -> HardwareTarget | None:
-    if dtype != torch.bfloat16 or "MIG" in device_name:  # MIG is a slice of a GPU
+def listed_name(device_name: str) -> str | None:
+    if "MIG" in device_name:  # a slice of a GPU
         return None
-    return next((target for name, target in _LISTED.items() if re.search(rf"\b{name}\b", device_name, re.I)), None)
+    matches = (name for name, sheet in DATA_SHEETS.items() if re.search(rf"\b{sheet.pattern}\b", device_name, re.I))
+    return next(matches, None)
+
+
+def listed_target(device_name: str, dtype: torch.dtype) -> HardwareTarget | None:
+    name = listed_name(device_name)
+    return HardwareTarget(name, DATA_SHEETS[name].bfloat16_tflops) if name and dtype == torch.bfloat16 else None
 
 
 def find_target(device: torch.device, dtype: torch.dtype) -> HardwareTarget:

@@ -1,0 +1,120 @@
+"""What the busiest device holds at each moment that could be its fullest."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from halation.jobs.plan.job import Job, Variant
+from halation.jobs.plan.machine import GIB
+from halation.jobs.plan.network import Weight
+from halation.jobs.plan.text import text_encoder_bytes
+from halation.jobs.plan.tracing import Stretch
+from halation.jobs.plan.workload import Pack, cost_of, packs_of, tokens_of
+
+GPU_CONTEXT_BYTES, GPU_COLLECTIVES_BYTES = 3 * GIB // 2, GIB
+GPU_SLACK, CPU_SLACK = 0.1, 0.25  # what an allocator holds beyond the tensors that come and go, as a share of them
+
+Parts = dict[str, int]  # bytes
+
+
+class Peak(NamedTuple):
+    moment: str
+    parts: Parts
+
+    @property
+    def total(self) -> int:
+        return sum(self.parts.values())
+
+
+def peak_memory(job: Job, variant: Variant, runtime_bytes: int) -> Peak:
+    slack = CPU_SLACK if job.machine.is_cpu else GPU_SLACK
+    peaks = []
+    for moment, lasting, passing in _moments(job, variant):
+        parts = {"runtime": runtime_bytes, **lasting, **passing, "allocator": int(slack * sum(passing.values()))}
+        peaks.append(Peak(moment, {name: size for name, size in parts.items() if size}))
+    return max(peaks, key=lambda peak: peak.total)
+
+
+def gpu_runtime_bytes(devices: int) -> int:
+    return GPU_CONTEXT_BYTES + GPU_COLLECTIVES_BYTES * (devices > 1)
+
+
+def bytes_of(weights: Iterable[Weight], shards: int = 1, *, trained_only: bool = False) -> int:
+    return sum(each.share(shards) * each.itemsize for each in weights if each.is_trained or not trained_only)
+
+
+def _moments(job: Job, variant: Variant) -> Iterator[tuple[str, Parts, Parts]]:
+    """Each with the tensors that last, and those that come and go."""
+    config, network, encoding, on_cpu = variant.config, variant.network, job.encoding, job.machine.is_cpu
+    weights, trained = (bytes_of(network.weights, variant.shards, trained_only=only) for only in (False, True))
+    ready = {"tokenizer": encoding.weight_bytes, "weights": weights, "ema": trained * config.ema.enabled}
+    state = ready | {"optimizer": 2 * trained}
+
+    packs = list(packs_of(variant.steps))
+    heaviest = max(packs, key=lambda samples: (tokens_of(samples), cost_of(samples)))
+    bulkiest = max(packs, key=_pixel_bytes)
+    accumulates = any(len(step[0]) > 1 for step in variant.steps)
+    kept = {"gradients": trained * accumulates}
+    pixels = 0 if config.data.cache else _pixel_bytes(bulkiest) // variant.sequence_size
+    # The trainer keeps the last good step's batch, with which it checks the weights before it saves them.
+    held = {"pixels": 2 * pixels}
+    if on_cpu and config.trainer.save_iter < config.trainer.max_iter and _saves_in_background(variant):
+        held["checkpoint"] = _saved_bytes(variant, state)
+
+    if on_cpu:
+        yield "while the tokenizer is loaded", {"tokenizer": encoding.weight_bytes + 4 * encoding.parameters}, {}
+    if size := text_encoder_bytes(network.model):
+        yield "while captions are embedded", ready | {"text_encoder": size}, {}
+    if config.data.cache:
+        longest = [max(bulkiest, key=lambda drawn: _pixel_bytes([drawn]))]
+        working = {"pixels": _pixel_bytes(longest), "encoding": encoding.trace(longest, 1)[0].peak}
+        yield "while the cache is filled", ready, working
+    else:
+        # Bytes become floats in two steps, beside the micro-batch before.
+        yield "while a batch is read", state, kept | held | {"pixels": int((3.25 + accumulates) * pixels)}
+        working = {"encoding": encoding.trace(bulkiest, variant.sequence_size)[0].peak}
+        yield "while a batch is encoded", state, kept | held | working
+    for moment, passing in _passes(variant, job.trace(variant, heaviest)[0], trained, accumulates):
+        yield moment, state, held | passing
+    if on_cpu and _saves_in_background(variant):
+        yield "while a checkpoint is saved", state, {"pixels": pixels, "checkpoint": _saved_bytes(variant, state)}
+
+
+def _passes(variant: Variant, stretches: list[Stretch], trained: int, accumulates: bool) -> Iterator[tuple[str, Parts]]:
+    activations = gradients = 0
+    for stretch in stretches:
+        gathered = _gathered_bytes(variant, stretch.is_backward)
+        for _ in range(stretch.copies):
+            gradients += stretch.gradients // variant.shards
+            parts = {
+                "gradients": trained if accumulates else gradients,
+                "activations": activations + stretch.peak,
+                "gathered": gathered,
+            }
+            yield f"in the {'backward' if stretch.is_backward else 'forward'} pass", parts
+            activations += stretch.growth
+
+
+def _gathered_bytes(variant: Variant, is_backward: bool) -> int:
+    """FSDP holds the weights outside the blocks and one block whole, and has the next block on its way. Backward, it
+    has their gradients too, and the last block's on their way."""
+    if variant.devices == 1:
+        return 0
+    network = variant.network
+    outer, block = network.outer_weights, max(set(network.block_weights), key=bytes_of)
+    weights = bytes_of(outer) + (2 if variant.shards > 1 else 1) * network.gathered_bytes(block)
+    return weights + is_backward * (bytes_of(outer, trained_only=True) + 2 * bytes_of(block, trained_only=True))
+
+
+def _pixel_bytes(samples: Pack) -> int:
+    return sum(3 * 4 * drawn.sample.frames * math.prod(drawn.sample.size) for drawn in samples)
+
+
+def _saves_in_background(variant: Variant) -> bool:
+    chosen = variant.config.trainer.save_in_background
+    return variant.devices > 1 if chosen is None else chosen
+
+
+def _saved_bytes(variant: Variant, state: Parts) -> int:
+    weights = bytes_of(variant.network.weights, variant.shards, trained_only=variant.config.trains_adapters)
+    return weights + state["optimizer"] + state["ema"]

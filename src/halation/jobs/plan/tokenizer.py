@@ -1,0 +1,113 @@
+"""A tokenizer of the right shape and without weights, and what its encoding would cost."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from halation.data.framing import DEFAULT_WINDOWS
+from halation.data.samples import Sample
+from halation.errors import HalationError
+from halation.files import read_json
+from halation.geometry import TEMPORAL_FACTOR, WAN21, WAN22, Size, VAEShape
+from halation.jobs.plan.inputs import UNSET
+from halation.jobs.plan.machine import GIB, Machine
+from halation.jobs.plan.tracing import Stretch, Trace, hollow, hollow_out
+from halation.jobs.plan.workload import Pack
+from halation.models.hub import locate
+from halation.tokenizer import WanTokenizer
+from halation.tokenizer.sources import CONFIG_FILE, DIFFUSERS_CLASS, read_source
+from halation.tokenizer.vae import WanVAE
+from halation.tokenizer.weights import TokenizerConfig, build_vae
+
+_WAN22_NAMES = r"wan2\.2_vae|ti2v|cosmos3"
+_WAN21_NAMES = r"wan2\.1|wan2\.2.*14b"  # Wan 2.2's large models kept the older VAE.
+_TRACED_FRAMES = 33  # two whole chunks, after which memory no longer grows
+_ENTRY_HEADER_BYTES = 500
+
+
+def find_shape(source: str) -> tuple[VAEShape, str | None]:
+    """From a config where there is one, else from local weights, else from the name; and what had to be assumed."""
+    path = Path(source).expanduser()
+    if path.exists():
+        return _configured_shape(path) or build_vae(read_source(path)[0], source).shape, None
+    for pattern, shape in ((_WAN22_NAMES, WAN22), (_WAN21_NAMES, WAN21)):
+        if re.search(pattern, source, re.IGNORECASE):
+            return shape, f"By its name, the tokenizer {source} is taken to be the published Wan {shape.version} VAE."
+    reason = "tokenizer.path is not set"
+    if source != UNSET:
+        try:
+            folder = locate(source, "tokenizer.path", [CONFIG_FILE, f"vae/{CONFIG_FILE}"])
+            if found := _configured_shape(folder):
+                return found, None
+        except HalationError:
+            pass
+        reason = f"no tokenizer was found at {source}"
+    return WAN22, f"{reason}, so it is taken to be the published Wan 2.2 VAE."
+
+
+def _configured_shape(folder: Path) -> VAEShape | None:
+    for path in filter(Path.is_file, (folder / "vae" / CONFIG_FILE, folder / CONFIG_FILE)):
+        stated: dict[str, Any] = read_json(path)
+        if stated.get("_class_name") == DIFFUSERS_CLASS:
+            width = stated.get("base_dim", WAN21.width)
+            return VAEShape(
+                "2.2" if stated.get("is_residual") else "2.1",
+                width,
+                stated.get("decoder_base_dim") or width,
+                stated.get("z_dim", WAN21.latent_channels),
+                tuple(stated.get("dim_mult", WAN21.multipliers)),
+                stated.get("num_res_blocks", WAN21.blocks),
+            )
+    return None
+
+
+class Encoding:
+    def __init__(self, shape: VAEShape, config: TokenizerConfig, machine: Machine) -> None:
+        dtype, channels = machine.dtype(config.dtype), shape.latent_channels
+        with torch.device("meta"):
+            vae = WanVAE(shape).to(machine.arithmetic(dtype))
+        hollow_out(vae)
+        self.tokenizer = WanTokenizer(vae, [0.0] * channels, [1.0] * channels, dtype, fingerprint="")
+        self.tokenizer.memory_budget = int(config.memory_budget_gib * GIB)
+        self.parameters = sum(weight.numel() for weight in vae.parameters())
+        self.weight_bytes = self.parameters * self.tokenizer.compute_dtype.itemsize
+        self._traces: dict[tuple[int, Size, int], tuple[Stretch, int]] = {}
+
+    def flops(self, size: Size, frames: int) -> int:
+        """Of the eager path. After the first frame, each latent frame costs the same."""
+        first = self._trace(1, size, 1)[1]
+        later = self._trace(1, size, 1 + TEMPORAL_FACTOR)[1] - first if frames > 1 else 0
+        return first + later * (frames // TEMPORAL_FACTOR)
+
+    def trace(self, samples: Pack, ranks: int) -> tuple[Stretch, int]:
+        """One call of the encoder on the micro-batch's bulkiest shape, and its FLOPs. `ranks` share the clips."""
+        shapes = Counter((drawn.sample.size, drawn.sample.frames) for drawn in samples)
+        size, frames = max(shapes, key=lambda shape: shapes[shape] * math.prod(shape[0]) * shape[1])
+        at_once = self.tokenizer.choose_sizes(size, frames, decoding=False).clips
+        return self._trace(min(-(-shapes[size, frames] // ranks), at_once), size, min(frames, _TRACED_FRAMES))
+
+    def latent_bytes(self, sample: Sample) -> int:
+        tokenizer = self.tokenizer
+        area = math.prod(sample.size) // tokenizer.spatial_compression_factor**2
+        return tokenizer.latent_ch * tokenizer.get_latent_num_frames(sample.frames) * area * tokenizer.dtype.itemsize
+
+    def cache_bytes(self, samples: Iterable[Sample]) -> int:
+        return sum(_ENTRY_HEADER_BYTES + windows_of(sample) * self.latent_bytes(sample) for sample in samples)
+
+    def _trace(self, clips: int, size: Size, frames: int) -> tuple[Stretch, int]:
+        if (key := (clips, size, frames)) not in self._traces:
+            pixels = hollow((clips, 3, frames, size.height, size.width), torch.float32)
+            with Trace() as trace:
+                flops = self.tokenizer.encode_and_count(pixels)[1]
+            self._traces[key] = trace.stretches[0], flops
+        return self._traces[key]
+
+
+def windows_of(sample: Sample) -> int:
+    """That a cache would hold."""
+    return len(sample.starts) if sample.framing.windows else min(len(sample.starts), DEFAULT_WINDOWS)
