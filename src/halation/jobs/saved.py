@@ -1,39 +1,144 @@
-"""The model of a run's newest checkpoint."""
+"""The model of a run's newest checkpoint, or of an export."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import torch
+
+from halation.data.batch import DataFacts
 from halation.errors import HalationError
+from halation.geometry import Size
+from halation.jobs.export.record import INSIDE, RECORD_FILE, read_record
+from halation.jobs.export.weights import read_adapter
 from halation.jobs.model import build_model, build_tokenizer
 from halation.models.base import DiffusionModel
+from halation.models.mot import MoTConfig
+from halation.models.mot.language_model import LanguageModel
+from halation.models.pipeline import Pipeline, StoredWeights
+from halation.parallel.sharding import fill
 from halation.sections import validate
-from halation.training.checkpoints import Checkpoints
+from halation.tokenizer import WanTokenizer, load_tokenizer
+from halation.training.checkpoints import Checkpoint, Checkpoints
 from halation.training.config import Config
 from halation.training.run_folder import RunFolder
-from halation.training.state import TOKENIZER_KEY, saved_facts
+from halation.training.state import BASE_KEY, TOKENIZER_KEY, saved_facts
 
 
-def load_model(run: Path, tokenizer: str | None = None, ema: bool = True) -> DiffusionModel:
-    """With its averaged weights, if it has them and `ema` is set."""
-    checkpoint = Checkpoints(RunFolder(run).checkpoints).latest()
-    if checkpoint is None:
-        fault = "holds no checkpoints/ with a saved step" if run.is_dir() else "does not exist"
-        raise HalationError(f"{run} {fault}; name a run folder, as in job.path_local")
-    values = checkpoint.record["config"]
-    trained_with, trained_in = Path(values["tokenizer"]["path"]), values["job"]["path_local"]
-    if tokenizer:
-        values["tokenizer"]["path"] = tokenizer
-    elif trained_with.is_relative_to(trained_in):  # It has moved with the run folder.
-        values["tokenizer"]["path"] = str(run / trained_with.relative_to(trained_in))
-    config = validate(Config, values)
+def load_model(run: Path, tokenizer: str | None = None, ema: bool = True, base: str | None = None) -> DiffusionModel:
+    """With its averaged weights, if it has them and `ema` is set. `tokenizer` and `base` say where those are now."""
+    return open_saved(run, tokenizer, base).load(ema)
+
+
+def base_fingerprint(config: Config) -> str:
+    """Of the weights that a LoRA run keeps frozen, and leaves out of its checkpoints."""
+    if config.pretrained:
+        return Pipeline(config.pretrained).weights.fingerprint
+    assert isinstance(config.model, MoTConfig) and config.model.language_model
+    return LanguageModel(config.model.language_model).weights.fingerprint
+
+
+@dataclass(frozen=True)
+class Saved:
+    path: Path
+    step: int
+    config: Config
+    facts: DataFacts
+    identity: dict[str, Any]
+    checkpoint: Checkpoint | None  # None for an export
+
+    def load(self, ema: bool = True, exact: bool = False) -> DiffusionModel:
+        """`exact` puts it on the CPU in float32, so that no stored weight is rounded."""
+        config = self.config
+        if not ema and not self.checkpoint and read_record(self.path).ema:
+            raise HalationError(f"{self.path} holds only averaged weights; export its run again with --no-ema")
+        if exact:
+            config = config.model_copy(update={"trainer": config.trainer.model_copy(update={"precision": "float32"})})
+        self._check_base()
+        model = build_model(config, self.facts, self._tokenizer(exact))
+        model.network.to_empty(device=model.device)
+        if config.trains_adapters or (config.pretrained and not self.checkpoint):
+            fill(model.network, model.initial_weights(config.job.seed))
+        if self.checkpoint:
+            self._restore(model, self.checkpoint, ema)
+        elif config.trains_adapters:
+            read_adapter(model, self.path)
+        elif not config.pretrained:
+            stored = StoredWeights(self.path / "transformer", "the export")
+            stored.check_fit({name: value.shape for name, value in model.network.state_dict().items()})
+            fill(model.network, stored.items())
+        return model.eval()
+
+    def _restore(self, model: DiffusionModel, checkpoint: Checkpoint, ema: bool) -> None:
+        weights = model.network.state_dict(keep_vars=True)
+        trained_only = self.config.trains_adapters
+        checkpoint.load_all("model", {name: w for name, w in weights.items() if w.requires_grad or not trained_only})
+        for name in checkpoint.names("ema") if ema and self.config.ema.enabled else ():
+            checkpoint.load("ema", name, weights[name])
+
+    def _tokenizer(self, exact: bool) -> WanTokenizer:
+        source = self.config.tokenizer.path
+        with _if_moved("the run's tokenizer", "--tokenizer"):
+            loaded = load_tokenizer(source, torch.float32) if exact else build_tokenizer(self.config)
+            if loaded.fingerprint != self.identity[TOKENIZER_KEY]:
+                raise HalationError(f"{source} does not hold the weights that {self.path} was trained with")
+        return loaded
+
+    def _check_base(self) -> None:
+        config = self.config
+        if not self.checkpoint and not config.trains_adapters:
+            return
+        with _if_moved("the model that the run started from", "--base"):
+            if BASE_KEY in self.identity and base_fingerprint(config) != self.identity[BASE_KEY]:
+                source = config.pretrained or "model.language_model"
+                raise HalationError(f"{source} does not hold the weights that {self.path} was trained on top of")
+            if config.pretrained:
+                Pipeline(config.pretrained)  # Even a run that has all the weights reads its configs.
+
+
+@contextmanager
+def _if_moved(what: str, flag: str) -> Iterator[None]:
     try:
-        loaded = build_tokenizer(config)
-        if loaded.fingerprint != checkpoint.record["identity"][TOKENIZER_KEY]:
-            raise HalationError(f"{config.tokenizer.path} does not hold the weights that {run} was trained with")
+        yield
     except HalationError as error:
-        raise HalationError(f"{error}\nIf the run's tokenizer has moved, name it with --tokenizer.") from error
-    model = build_model(config, saved_facts(checkpoint), loaded)
-    weights = model.network.to_empty(device=model.device).state_dict()
-    checkpoint.load_all("model", weights)
-    for name in checkpoint.names("ema") if ema and config.ema.enabled else ():
-        checkpoint.load("ema", name, weights[name])
-    return model.eval()
+        raise HalationError(f"{error}\nIf {what} has moved, name it with {flag}.") from error
+
+
+def open_saved(path: Path, tokenizer: str | None = None, base: str | None = None) -> Saved:
+    path = path.expanduser()
+    if (path / RECORD_FILE).is_file():
+        record = read_record(path)
+        if base and not record.adapter:
+            raise HalationError(f"{path} holds a whole model; leave out --base")
+        try:
+            record.config["job"]["path_local"] = record.config["data"]["path"] = INSIDE
+            config = _relocated(record.config, path, tokenizer, base)
+            facts = DataFacts(**record.data | {"size": Size(*record.data["size"])})
+        except (KeyError, TypeError) as error:
+            raise HalationError(f"{path / RECORD_FILE} is damaged ({error!r}); export the run again") from error
+        return Saved(path, record.step, config, facts, record.identity, None)
+    checkpoint = Checkpoints(RunFolder(path).checkpoints).latest()
+    if checkpoint is None:
+        fault = f"holds no checkpoints/ with a saved step, and no {RECORD_FILE}" if path.is_dir() else "does not exist"
+        raise HalationError(f"{path} {fault}; name a run folder, as in job.path_local, or an export")
+    config = _relocated(checkpoint.record["config"], path, tokenizer, base)
+    return Saved(path, checkpoint.step, config, saved_facts(checkpoint), checkpoint.record["identity"], checkpoint)
+
+
+def _relocated(values: dict[str, Any], folder: Path, tokenizer: str | None, base: str | None) -> Config:
+    """What lay inside the folder has moved with it, and what came from the base has moved with that."""
+    model, was = values["model"], values["job"]["path_local"]
+    start = next((model[key] for key in ("pretrained", "language_model") if model.get(key)), None)
+    if base and not start:
+        raise HalationError(f"{folder} was trained from scratch; leave out --base")
+    sources = [(model, key) for key in ("pretrained", "language_model", "text_tokenizer")]
+    for section, key in (*sources, (model.get("sound", {}), "tokenizer"), (values["tokenizer"], "path")):
+        source = section.get(key) or ""
+        if base and source == start:
+            section[key] = str(Path(base).expanduser().absolute()) if Path(base).expanduser().is_dir() else base
+        elif source.startswith(was) and Path(source).is_relative_to(was):
+            section[key] = str(folder.absolute() / Path(source).relative_to(was))
+    values["tokenizer"]["path"] = tokenizer or values["tokenizer"]["path"]
+    return validate(Config, values)

@@ -1,0 +1,57 @@
+"""The comparison that an export must pass, given exports that are wrong."""
+
+import pytest
+import torch
+from builders import invoke
+from jobs.export.exports import LORA
+
+from halation import HalationError
+from halation.jobs.export import components, weights
+from halation.models.lora import LoraConfig
+
+
+def assert_refused(run, out, *options):
+    with pytest.raises(HalationError, match="the export is wrong, and is not kept"):
+        invoke("export", run, "--out", out, *options)
+    assert not list(out.parent.iterdir())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", ["cosmos3", "wan2.1"])
+def test_a_merge_that_loses_the_adapter_is_caught(base, tuned, out, monkeypatch, name, dtype):
+    run = tuned(base(name), *LORA)
+    with monkeypatch.context() as patch:
+        patch.setattr(LoraConfig, "scale", 0.0)
+        assert_refused(run, out, "--dtype", dtype)
+    invoke("export", run, "--out", out, "--dtype", dtype)
+
+
+@pytest.mark.parametrize("name", ["cosmos3", "wan2.1"])
+def test_an_adapter_that_loses_its_alpha_is_caught(base, tuned, out, monkeypatch, name):
+    save = weights.save
+    monkeypatch.setattr(weights, "save", lambda tensors, path, metadata: save(tensors, path))
+    assert_refused(tuned(base(name), *LORA), out, "--adapter")
+
+
+def test_a_wrong_config_is_caught(base, tuned, out, monkeypatch):
+    monkeypatch.setattr(components, "transformer_config", lambda model, config: config | {"timestep_scale": 0.001})
+    assert_refused(tuned(base("cosmos3")), out)
+
+
+def test_a_dit_whose_weights_are_off_by_a_thousandth_is_caught(finished_run, out, monkeypatch):
+    save = weights.save
+    monkeypatch.setattr(weights, "save", lambda tensors, path: save({k: v * 1.001 for k, v in tensors.items()}, path))
+    assert_refused(finished_run, out)
+
+
+def test_rounding_that_drowns_the_training_is_pointed_out(base, tuned, out, caplog):
+    run = tuned(base("cosmos3", torch.bfloat16), *LORA, "optimizer.lr=1e-4")
+    invoke("export", run, "--out", out / "wide", "--dtype", "float32")
+    assert "Rounding" not in caplog.text
+    invoke("export", run, "--out", out / "narrow")
+    assert "of what training changed; --dtype float32 or --adapter keeps it all" in caplog.text
+
+
+def test_a_weight_that_overflows_its_dtype_is_refused():
+    with pytest.raises(HalationError, match="gain is not finite in float16"):
+        weights.Rounding(torch.float16, None)("gain", torch.tensor([1e5]))
