@@ -1,6 +1,8 @@
 """Reading a YAML file, within limits that refuse a runaway one quickly."""
 
 import codecs
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import yaml
@@ -12,7 +14,10 @@ from halation.errors import HalationError, first_line
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
 MAX_VALUES = 10_000  # with each alias counted as what it stands for
+MAX_REFERENCES = 500
 PARSE_ERRORS = (yaml.YAMLError, OmegaConfBaseException, RecursionError)
+
+_REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([\w.\[\]-]+)")
 
 
 def read_config(path: Path) -> DictConfig:
@@ -26,12 +31,14 @@ def read_config(path: Path) -> DictConfig:
         tree = OmegaConf.create([])
     if not isinstance(tree, DictConfig):
         raise HalationError(f"the config {path} must hold sections such as job, data and model")
+    check_references(tree)
     return tree
 
 
 def brief(error: Exception) -> str:
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-        return f"line {error.problem_mark.line + 1}: {error.problem}"
+        hint = "; write paths with forward slashes" if "escape" in str(error.problem) else ""
+        return f"line {error.problem_mark.line + 1}: {error.problem}{hint}"
     return "it nests too deeply" if isinstance(error, RecursionError) else first_line(error)
 
 
@@ -51,6 +58,34 @@ def check_extent(text: str, refusal: str) -> None:
             raise HalationError(f"{refusal}: it nests more than {MAX_DEPTH} levels deep")
         if values > MAX_VALUES:
             raise HalationError(f"{refusal}: it holds more than {MAX_VALUES:,} keys and values")
+
+
+def check_references(tree: DictConfig) -> None:
+    """OmegaConf resolves a `${reference}` anew each time that it is met, so a short chain of them can take hours."""
+    texts = dict(_texts(OmegaConf.to_container(tree), ()))
+    followed = 0
+
+    def follow(place: tuple[str, ...], chain: frozenset[tuple[str, ...]]) -> None:
+        nonlocal followed
+        for dots, key in _REFERENCE.findall(texts[place]):
+            if (followed := followed + 1) > MAX_REFERENCES or len(chain) > MAX_DEPTH:
+                raise HalationError(f"the config's references expand to more than {MAX_REFERENCES}, or nest too deeply")
+            target = (*(place[: -len(dots)] if dots else ()), *re.findall(r"[\w-]+", key))
+            for other in texts.keys() - chain:
+                if other[: len(target)] == target:
+                    follow(other, chain | {other})
+
+    for place in texts:
+        follow(place, frozenset([place]))
+
+
+def _texts(node: object, place: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str]]:
+    """The values that hold a reference."""
+    if isinstance(node, dict | list):
+        for key, value in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _texts(value, (*place, str(key)))
+    elif isinstance(node, str) and "${" in node:
+        yield place, node
 
 
 def _read_text(path: Path) -> str:

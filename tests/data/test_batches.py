@@ -47,6 +47,16 @@ def test_the_seed_and_the_epoch_change_the_order_but_not_the_split():
     assert len({tuple(index for index, _ in draws) for draws in (one.draws(0), one.draws(1), other.draws(0))}) == 3
 
 
+@given(groups=st.lists(st.integers(0, 9), min_size=1, max_size=60), held_out=st.none() | st.integers(0, 8))
+def test_samples_of_one_file_fall_on_one_side_of_the_split(groups, held_out):
+    groups = np.array([*groups, *range(10, 30)])
+    order = SampleOrder(len(groups), held_out, 1, 0, groups)
+    held = [index for index, _ in order.held_out]
+    assert sorted([*held, *order.training]) == list(range(len(groups)))
+    assert not set(groups[held]) & set(groups[order.training])
+    assert 0 <= len(held) - (len(groups) // 20 if held_out is None else held_out) < np.bincount(groups).max()
+
+
 def test_pixels_and_labels_belong_together(train):
     train("trainer.max_iter=2", callbacks=[watch := Watch()])
     pixels = watch.batches[0]["pixels"]
@@ -76,6 +86,19 @@ def test_a_file_that_goes_bad_is_named_and_replaced_repeatably_even_across_a_res
     assert caplog.text.count("bee/1.png") == 1 and len(watch.all("names")) == 6 * 8
     assert torch.equal(torch.stack(watch.all("pixels")).mean((2, 3, 4)).argmax(1), torch.stack(watch.all("labels")))
     assert_same_run(run("parts", ["trainer.max_iter=3"], ["trainer.max_iter=6", "data.num_workers=2"])[0], whole)
+
+    deleted, _ = run("deleted", ["trainer.max_iter=3"])
+    settings = (f"data.path={tmp_path}/deleted", "data.held_out=2")
+    shutil.copy(tmp_path / "deleted/bee/0.png", tmp_path / "deleted/bee/1.png")
+    with pytest.raises(HalationError, match=r"changed \(restore it, or delete it.*\): bee/1.png"):
+        train(*settings, run=deleted)
+    (tmp_path / "deleted/bee/1.png").unlink()
+    for _ in range(2):  # The second start has only the first one's record of the file.
+        train(*settings, "trainer.max_iter=6", run=deleted)
+    assert_same_run(deleted, whole)
+    (tmp_path / "deleted/ant/1.png").unlink()
+    with pytest.raises(HalationError, match=r"gone: ant/1.png, bee/1.png"):
+        train(*settings, run=deleted)
 
 
 def test_data_that_all_goes_bad_stops_with_a_plain_message(train, tmp_path):

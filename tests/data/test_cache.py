@@ -100,7 +100,8 @@ def test_damaged_and_misplaced_entries_are_rebuilt(encode, cache, caplog):
 
 def test_copies_of_one_file_count_each_and_a_cache_inside_the_data_is_not_data(encode, data):
     shutil.copy(data / "wide.mp4", data / "copy.mp4")
-    (data / "empty.mp4").touch()
+    for name in ("empty.mp4", "README.md"):
+        (data / name).touch()
     assert [encode(out=data / "latents") for _ in range(2)] == [(7, 0, 1), (0, 7, 1)]
 
 
@@ -114,7 +115,7 @@ def test_a_file_that_changes_after_the_scan_is_not_stored_under_its_old_key(data
 
 def test_a_killed_encode_goes_on_where_it_stopped(encode, data, cache, tokenizer_path):
     for number in range(40):
-        shutil.copy(data / "long.mp4", data / f"{number}.mp4")
+        write_video(data / f"{number}.mp4", drifting(30, seed=100 + number))
     process = start_halation("encode", data, "--tokenizer", tokenizer_path, "--out", cache, *FRAMING)
     while not list(cache.glob("*.safetensors")) and process.poll() is None:
         time.sleep(0.005)
@@ -122,7 +123,9 @@ def test_a_killed_encode_goes_on_where_it_stopped(encode, data, cache, tokenizer
     process.communicate()
     done = {path: path.stat().st_mtime_ns for path in cache.glob("*.safetensors")}
     encoded, reused, _ = encode()
-    assert process.returncode == -signal.SIGKILL and encoded > 0 and reused >= len(done) > 0 and encoded + reused == 46
+    assert (
+        process.returncode == -signal.SIGKILL and (encoded, reused) == (46 - len(done), len(done)) and 0 < reused < 46
+    )
     assert {path: path.stat().st_mtime_ns for path in done} == done
 
 
@@ -159,7 +162,10 @@ def test_decoding(encode, cache, tokenizer_path, tmp_path):
         grey = [clip.astype(int) @ [30, 59, 11] / 100 for clip in (read_clip(tmp_path / path), expected)]
         assert np.abs(grey[0] - grey[1]).mean() <= levels
     diffusers_vae("2.1").save_pretrained(tmp_path / "other")
+    decode(cache, "second", "--window", 1)
+    assert sorted(path.name for path in (tmp_path / "second").iterdir()) == ["long.mp4", "loud.mp4"]
     for arguments, message in [
+        ((cache, "data"), "long.mp4 exists already"),
         ((entry(cache, "long"), "x.mp4", "--window", 4), "windows 0 to 3"),
         ((entry(cache, "long"), "x.png"), "name an .mp4"),
         ((entry(cache, "long"), "x.mp4", "--tokenizer", tmp_path / "other"), "other weights"),
@@ -176,6 +182,9 @@ def test_encoding_mistakes(encode, data, cache):
         encode("--size", "28x28")
     with pytest.raises(HalationError, match="a folder of their own"):
         encode(out=data)
+    (data / "still.png").rename((data / "b").mkdir() or data / "b/still.png")
+    with pytest.raises(HalationError, match="a folder of their own"):
+        encode(out=data / "b")
     cache.mkdir()
     (cache / "halation_cache.json").write_text('{"format_version": 2}')
     with pytest.raises(HalationError, match="format version 2"):

@@ -156,7 +156,7 @@ def test_the_command_tells_what_is_used_skipped_and_trimmed(clips, tmp_path):
 
 def test_the_command_needs_no_torch_and_bears_any_file_name(clips, tmp_path):
     shutil.copy(clips / "short.mp4", tmp_path / os.fsdecode(b"caf\xe9.mp4"))
-    arguments = [sys.executable, "-X", "importtime", "-m", "halation", "data", tmp_path, "--sheet", tmp_path / "s.png"]
+    arguments = [sys.executable, "-X", "importtime", "-m", "halation", "data", tmp_path, "--sheet", f"{tmp_path}.png"]
     result = subprocess.run(arguments, capture_output=True, text=True, check=True)
     assert "caf\\udce9.mp4" in result.stdout and "torch" not in result.stderr
 

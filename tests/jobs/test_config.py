@@ -73,6 +73,9 @@ def test_a_mistake_is_named_before_anything_is_written(train, run, override, mes
             b"a0: &a0 [1, 1]\n" + b"".join(b"a%d: &a%d [*a%d, *a%d]\n" % (n + 1, n + 1, n, n) for n in range(60)),
             "10,000",
         ),
+        (b"v0: x\n" + b"".join(b'v%d: "${v%d}${.v%d}"\n' % (n + 1, n, n) for n in range(30)), "references expand"),
+        (b'data: {path: "C:\\Users"}', "forward slashes"),
+        (b'data: {path: "data\\train"}', "forward slashes"),
         (b"#" * 2**21, "too large"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -89,6 +92,11 @@ def test_files_as_windows_saves_them(config_path, tmp_path, encoding):
     assert load_config(tmp_path / "windows.yaml", ["job.path_local=r"]) == load_config(
         config_path, ["job.path_local=r"]
     )
+
+
+def test_references_and_backslashes(config_path, run):
+    config = load_config(config_path, [f"job.path_local={run}", "data.cache=${job.path_local}\\latents"])
+    assert config.data.cache == str(run / "latents")
 
 
 def test_the_saved_config_is_the_same_config(config_path, finished_run):

@@ -119,7 +119,14 @@ def test_the_ranks_flops_add_up_to_those_of_one_process(job, together, model):
     ranks, expected = together[0], metric(job.root / model / "alone", "mfu/avg_flops_per_step")[4]
     for name in LAYOUTS[ranks]:
         assert ranks * metric(job.root / model / name, "mfu/avg_flops_per_step")[4] == pytest.approx(expected, rel=1e-3)
-        assert 1 <= metric(job.root / model / name, "mfu/imbalance")[4] < ranks
+    if (model, ranks) == ("dense", 2):  # Unlike clips cannot be shared out evenly, and a sequence group's tokens can.
+        assert (
+            metric(job.root / model / "sharded", "mfu/imbalance")[4]
+            > metric(job.root / model / "ring", "mfu/imbalance")[4]
+            > 1
+        )
+    elif model == "dit":
+        assert metric(job.root / model / name, "mfu/imbalance")[4] == 1
 
 
 class Spoil(Callback):
@@ -137,8 +144,41 @@ def train_spoiled(config, folder, overrides):
     settings = [f"job.path_local={folder}/run", f"data.path={folder}/data", "data.frames=37", "data.held_out=0"]
     halation.train(config, [*settings, *overrides], [Spoil(folder / "data/long.mp4")])
     if torch.distributed.is_initialized():
-        with pytest.raises(HalationError, match="job.seed is 0 on rank 0, but 1 on rank 1"):
+        with pytest.raises(HalationError, match=r"job.seed is 0 on rank 0, but 1 on rank 1"):
             halation.train(config, [*settings, f"job.seed={torch.distributed.get_rank()}"])
+
+
+class Saved(Callback):
+    """The most bytes that a forward pass leaves for the backward one."""
+
+    def on_train_start(self, model, iteration):
+        step, self.most = model.training_step, 0
+
+        def measured(*arguments):
+            storages = []
+            with torch.autograd.graph.saved_tensors_hooks(lambda x: storages.append(x) or x, lambda x: x):
+                output = step(*arguments)
+            held = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in storages}
+            self.most = max(self.most, sum(held.values()))
+            return output
+
+        model.training_step = measured
+
+
+def train_in_bfloat16(jobs):
+    for config, overrides in jobs:
+        halation.train(config, [*overrides, "trainer.precision=bfloat16", "trainer.max_iter=2"], [saved := Saved()])
+    return saved.most
+
+
+@pytest.mark.slow
+def test_in_bfloat16_no_rank_keeps_a_whole_copy_of_the_weights(job):
+    deep = ("model.hidden_size=128", "model.depth=6", "data.global_batch_size=2", "callbacks.dit_image_sample=null")
+    one, two = ([job("moe", name), job("dit", name, *deep)] for name in ("narrow1", "narrow2"))
+    assert max(run_on_ranks(2, train_in_bfloat16, two)) < 0.25 * train_in_bfloat16(one)
+    for model in ("moe", "dit"):
+        losses = (metric(job.root / model / name, "train/loss") for name in ("narrow1", "narrow2"))
+        assert next(losses) == pytest.approx(next(losses), rel=2**-7)  # bfloat16's own step
 
 
 def test_ranks_agree_on_a_stand_in_when_only_one_reads_the_damaged_frames(mot_config_path, clips, tmp_path, caplog):

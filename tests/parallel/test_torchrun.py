@@ -20,7 +20,7 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def start(*arguments, port=None, nodes=1, ranks=2, restarts=0):
+def start(*arguments, port=None, nodes=1, ranks=2, restarts=0, program=("-m", "halation")):
     """With the flags of docs/many-devices.md."""
     launch = [f"--nnodes={nodes}", f"--nproc-per-node={ranks}", f"--max-restarts={restarts}", "--local-addr=127.0.0.1"]
     rendezvous = [
@@ -40,8 +40,7 @@ def start(*arguments, port=None, nodes=1, ranks=2, restarts=0):
         "torch.distributed.run",
         *launch,
         *rendezvous,
-        "-m",
-        "halation",
+        *program,
         *map(str, arguments),
     ]
     return subprocess.Popen(command, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
@@ -56,7 +55,8 @@ def finish(process):
 
 
 def once(name, tmp_path, rank, **fault):
-    return f"callbacks.{name}={json.dumps({'_target_': 'faults.Once', 'mark': str(tmp_path / name), 'rank': rank, **fault})}"
+    entry = {"_target_": "faults.Once", "mark": str(tmp_path / name), "rank": rank, **fault}
+    return f"callbacks.{name}={json.dumps(entry)}"
 
 
 def test_two_nodes_recover_from_kills_in_a_step_and_in_a_save(config_path, run, finished_run, tmp_path):
@@ -99,6 +99,17 @@ def test_heads_that_the_ranks_cannot_share_are_refused(config_path, run):
     overrides = (f"job.path_local={run}", "model.num_heads=1", "parallel.sequence_parallel_size=2")
     refused = finish(start("train", config_path, *overrides))
     assert refused.returncode and "the model's 1 heads; use one of 1" in refused.stderr and not run.exists()
+
+
+def test_a_script_can_train_twice(config_path, run, tmp_path):
+    (tmp_path / "twice.py").write_text(
+        "import os, sys, time, halation\n"
+        "for steps in (1, 2):\n"
+        "    halation.train(sys.argv[1], [sys.argv[2], f'trainer.max_iter={steps}'])\n"
+        "    time.sleep(1.5 * (os.environ['RANK'] == '0'))\n"
+    )
+    result = finish(start(config_path, f"job.path_local={run}", program=[tmp_path / "twice.py"]))
+    assert result.returncode == 0 and saved_steps(run) == [1, 2]
 
 
 def test_ranks_share_out_an_encode(clips, tokenizer_path, tmp_path):

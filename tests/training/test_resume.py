@@ -73,6 +73,13 @@ def test_a_damaged_checkpoint_is_named_kept_and_passed_over(train, run, finished
     assert (run / "checkpoints/step_000000012.damaged" / name).exists()
 
 
+def test_a_changed_digit_in_the_manifest_is_damage(train, run, finished_run, caplog):
+    path = shutil.copytree(finished_run, run) / "checkpoints/step_000000012/checkpoint.json"
+    path.write_text(path.read_text().replace('"skipped_steps": 0', '"skipped_steps": 8'))
+    assert_same_run(train(), finished_run)
+    assert "checkpoint.json is not whole" in caplog.text
+
+
 def test_a_run_whose_checkpoints_are_all_damaged_does_not_start_afresh(train, run, finished_run):
     for weights in shutil.copytree(finished_run, run).glob("checkpoints/*/model.safetensors"):
         weights.write_bytes(weights.read_bytes()[:-4] + b"flip")

@@ -5,7 +5,6 @@ import time
 from abc import ABC, abstractmethod
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from halation.data.batch import Batch
@@ -97,7 +96,7 @@ class AOTCompileTokenizer(_DelayedCompile):
 
     def _compile(self, tokenizer: WanTokenizer) -> None:
         # From the config, because every rank must name the same buckets.
-        parts = self.config.trainer.grad_accum_iter * (dist.get_world_size() if dist.is_initialized() else 1)
+        parts = self.config.trainer.grad_accum_iter * self.trainer.world.size
         tokenizer.compile_encode(
             self.warmup_resolutions,
             output_dir=self.config.job.path_local,

@@ -3,7 +3,6 @@
 import logging
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from halation.callbacks.hardware import HardwareTarget, find_target
@@ -66,10 +65,12 @@ class MFUCallback(EveryN):
         self._start_step()
         if iteration <= self._warm_until:
             self._start_window()
-        elif self._compiles == compiles:
-            self._steps += 1
-            self._work += work
-            self._seconds += self._step_began - began
+        else:
+            self._done.append(self._flops(work)[2])
+            if self._compiles == compiles:
+                self._steps += 1
+                self._work += work
+                self._seconds += self._step_began - began
         super().on_training_step_end(model, data_batch, output_batch, loss, iteration)
 
     def every_n_impl(
@@ -83,7 +84,10 @@ class MFUCallback(EveryN):
     ) -> None:
         steps = max(self._steps, 1)
         mine = [self._steps, self._seconds / steps, *(flops / steps for flops in self._flops(self._work))]
-        by_rank = _gather(torch.tensor(mine, dtype=torch.float64, device=model.device))
+        by_rank, by_step = (
+            torch.tensor(part, dtype=torch.float64)
+            for part in zip(*trainer.world.gather((mine, self._done)), strict=True)
+        )
         if steps := int(by_rank[:, 0].min()):
             seconds = float(by_rank[:, 1].max())  # The slowest rank sets the pace.
             model_flops, vae_flops, hardware_flops = by_rank[:, 2:].mean(0).tolist()
@@ -97,7 +101,11 @@ class MFUCallback(EveryN):
                     "mfu/achieved_tflops_per_gpu": model_flops / seconds / 1e12,
                     f"mfu/{self._target.name}": model_flops / seconds / peak,
                     "mfu/vae_flops_percentage": 100 * vae_flops / model_flops if model_flops else 0,
-                    **({"mfu/imbalance": float(by_rank[:, 4].max()) / hardware_flops} if len(by_rank) > 1 else {}),
+                    **(
+                        {"mfu/imbalance": float(by_step.amax(0).sum() / by_step.mean(0).sum())}
+                        if len(by_rank) > 1
+                        else {}
+                    ),
                     f"hfu/{self._target.name}": hardware_flops / seconds / peak,
                     **{f"time/{name}": share / sum(spent.values()) for name, share in spent.items()},
                 }
@@ -119,13 +127,5 @@ class MFUCallback(EveryN):
 
     def _start_window(self) -> None:
         self._steps, self._work, self._seconds = 0, Work(), 0.0
+        self._done: list[float] = []  # the hardware's FLOPs in each step
         self._phases_began = dict(self.trainer.clock.seconds)
-
-
-def _gather(values: Tensor) -> Tensor:
-    """[ranks, N]"""
-    if not dist.is_initialized():
-        return values[None]
-    gathered = [torch.empty_like(values) for _ in range(dist.get_world_size())]
-    dist.all_gather(gathered, values)
-    return torch.stack(gathered)

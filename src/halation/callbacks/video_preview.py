@@ -79,11 +79,9 @@ class VideoPreviewCallback(EveryN):
             frames = to_frames(cast(Tensor, clip.pixels))
             strips.append(frames[np.unique(np.linspace(0, len(frames) - 1, _STRIP_FRAMES).astype(int))])
             if len(frames) > 1:
-                path, rate = (
-                    trainer.run.samples / f"{stem}_{number}.mp4",
-                    sampler.sound_format and sampler.sound_format.rate,
-                )
-                write_mp4(path, frames, clip.fps, None if clip.sound is None else clip.sound.cpu().numpy(), rate or 0)
+                path = trainer.run.samples / f"{stem}_{number}.mp4"
+                rate = model.sound_format.rate if model.sound_format else 0
+                write_mp4(path, frames, clip.fps, None if clip.sound is None else clip.sound.cpu().numpy(), rate)
                 trainer.log_video(f"video_preview/{weights}_{number}", path, prompt)
         grid = image_grid(np.stack(strips))
         write_png(trainer.run.samples / f"{stem}.png", grid)

@@ -26,6 +26,7 @@ def sample(
     seed: Annotated[int, Option(min=0)] = 0,
     ema: Annotated[bool, Option(help="Use the averaged weights, where the run has them.")] = True,
     tokenizer: Annotated[str | None, Option(help="The run's tokenizer, if it has moved.")] = None,
+    base: Annotated[str | None, Option(help="The model that the run started from, if it has moved.")] = None,
 ) -> None:
     """Write pictures, video or actions from a run's newest checkpoint."""
     try:
@@ -39,5 +40,5 @@ def sample(
     request = Request(
         task and task.replace("-", "_"), prompt, source, actions, parse_size(size) if size else None, frames, fps
     )
-    made = sample_run(load_model(run, tokenizer, ema), out, ids, request, num, cfg_scale, num_steps, seed)
+    made = sample_run(load_model(run, tokenizer, ema, base), out, ids, request, num, cfg_scale, num_steps, seed)
     print(f"Wrote {made} to {out}")

@@ -17,7 +17,8 @@ from safetensors.torch import save
 from torch import Tensor
 
 from halation import files
-from halation.data.samples import Sample, View
+from halation.data.dataset import Dataset
+from halation.data.samples import Sample
 from halation.devices import dtype_name
 from halation.errors import HalationError, check_format
 from halation.tokenizer import WanTokenizer
@@ -30,6 +31,10 @@ TENSOR = "latents"  # [windows, C, T, h, w]
 _ABOUT = "halation"  # the key of an entry's metadata
 _ENTRY = re.compile(r"[^.].*\.([0-9a-f]{24})\.safetensors")
 _ABANDONED_AFTER_S = 3600
+
+
+class DamagedEntry(HalationError):
+    """Its bytes are wrong, as opposed to out of reach."""
 
 
 class Entry(NamedTuple):
@@ -50,16 +55,31 @@ class LatentCache:
             "dtype": dtype_name(tokenizer.dtype),
             "compute_dtype": dtype_name(tokenizer.compute_dtype),
         }
-        if (marker := folder / files.CACHE_RECORD).exists():
-            check_format(files.read_json(marker).get("format_version"), FORMAT_VERSION, marker)
+        try:
+            self._version = files.read_json(folder / files.CACHE_RECORD).get("format_version")
+        except HalationError:
+            self._version = None  # The mark is absent or damaged, and each entry states its own version.
+        check_format(self._version or FORMAT_VERSION, FORMAT_VERSION, folder)
         names = (path.name for path in folder.glob("*.safetensors"))
         self._names = {match[1]: match[0] for match in map(_ENTRY.fullmatch, names) if match}
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._names
+
+    def check_apart_from(self, dataset: Dataset) -> None:
+        """A cache's folder is passed over as data, so media in it would be lost to later scans."""
+        folder, sources = self.folder.resolve(), (sample.record.source.path for sample in dataset.samples)
+        for parent in {str(dataset.path), *map(os.path.dirname, sources)}:
+            if Path(parent).resolve().is_relative_to(folder):
+                raise HalationError(f"{self.folder} holds data; give the latents a folder of their own")
+
     def prepare(self) -> None:
         """Mark the folder, so that it is not taken for data, and clear away what killed writers have left."""
-        if not (marker := self.folder / files.CACHE_RECORD).exists():
-            with files.atomic(marker, shared=True) as scratch:
+        if self._version is None:
+            with files.atomic(self.folder / files.CACHE_RECORD, shared=True) as scratch:
                 scratch.write_text(json.dumps({"format_version": FORMAT_VERSION}))
+            self._version = FORMAT_VERSION
         for left in self.folder.glob(".*.partial"):
             with suppress(OSError):  # A younger one may be another process's, at work now.
                 if time.time() - left.stat().st_mtime > _ABANDONED_AFTER_S:
@@ -67,9 +87,8 @@ class LatentCache:
 
     def path(self, sample: Sample) -> Path:
         """The file's name is there for people. The key alone finds an entry, so a renamed file keeps its own."""
-        times = [[round(moment, 6) for moment in sample.times(window)] for window in range(len(sample.starts))]
-        decisive = [PREPROCESSING_VERSION, sample.file.digest, times, sample.fps, sample.size, View().crop]
-        key = hashlib.sha256(json.dumps([*decisive, *self._tokenizer.values()]).encode()).hexdigest()[:24]
+        decisive = [PREPROCESSING_VERSION, sample.file.digest, *sample.cut, *self._tokenizer.values()]
+        key = hashlib.sha256(json.dumps(decisive).encode()).hexdigest()[:24]
         stem = re.sub(r"[^\w-]", "_", PurePath(str(sample.record.source)).stem)[:40] or "_"
         own = self.folder / f"{stem}.{key}.safetensors"
         return own if key not in self._names or own.exists() else self.folder / self._names[key]
@@ -125,8 +144,10 @@ def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
         raise
     except FileNotFoundError as error:
         raise HalationError(f"{path} does not exist") from error
-    except (OSError, SafetensorError, ValueError, LookupError, TypeError) as error:
-        raise HalationError(f"{path} is cut off or damaged ({error})") from error
+    except OSError as error:
+        raise HalationError(f"cannot read {path}: {error}") from error
+    except (SafetensorError, ValueError, LookupError, TypeError) as error:
+        raise DamagedEntry(f"{path} is cut off or damaged ({error})") from error
 
 
 def _check_place(path: Path, about: dict[str, Any]) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 from halation.data.framing import Framing
 from halation.data.readers import RobotConfig, list_records
 from halation.data.records import Episode, Listing, Note, Record
+from halation.data.resuming import with_lost
 from halation.data.samples import Sample
 from halation.data.scan import Scan, Scanned
 from halation.errors import HalationError
@@ -58,38 +59,53 @@ class Dataset:
             digest.update(part.actions.tobytes() if isinstance(part, Episode) else repr(part and tuple(part)).encode())
         return digest.hexdigest()[:16]
 
-    def require_captions(self) -> None:
-        if not any(sample.record.captions for sample in self.samples):
-            raise HalationError(
-                f"no sample in {self.path} has a caption, and this model learns from text. Put clip.txt beside each "
-                f"clip.mp4, or add a metadata.csv with the columns file_name and caption{_listed(self.notices)}"
-            )
+    @property
+    def groups(self) -> np.ndarray:
+        """Samples of one file have one number, and are held out together. A robot's episodes stand alone."""
+        numbers: dict[object, int] = {}
+        records = (sample.record for sample in self.samples)
+        keys = (record if isinstance(record.part, Episode) else record.source for record in records)
+        return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+
+    def save_scan(self, path: Path) -> None:
+        """With the order of the samples, which a resume holds to."""
+        self.scan.save(path, [(self.scan.name(each.record.source), each.record.label) for each in self.samples])
 
 
 def open_dataset(
     path: Path,
     framing: Framing,
     *,
-    needs: Literal["classes"] | None = None,
+    needs: Literal["classes", "captions"] | None = None,
     robot: RobotConfig | None = None,
     scan: Scan | None = None,
     digests: bool = False,
     stand_by: Callable[[Source], Scanned | None] | None = None,
     world: "World | None" = None,
 ) -> Dataset:
-    """`stand_by` gives what an unreadable file once was, if it has to keep its place in a run's order."""
-    listing, scan = list_records(path, robot), scan or Scan(path)
+    """`stand_by` is for a resume: it gives what an unreadable file once was, so that it keeps its place."""
+    listing, scan = list_records(path, robot, for_classes=needs == "classes"), scan or Scan(path)
+    is_uncaptioned = listing.records and not any(record.captions for record in listing.records)
+    if needs == "captions" and is_uncaptioned and not listing.action_names:
+        raise HalationError(
+            f"no sample in {path} has a caption, and this model learns from text. Put clip.txt beside each clip.mp4, "
+            f"or add a metadata.csv with the columns file_name and caption{_listed(listing.notices + listing.skipped)}"
+        )
     sources = dict.fromkeys(record.source for record in listing.records if record.picture is None)
     for source, reason in scan.run(list(sources), digests, world).items():
         if former := stand_by and stand_by(source):
             scan.files[scan.name(source)] = former
-            listing.notices.append(Note(str(source), f"it has gone bad, and others stand in for it: {reason}"))
+            listing.notices.append(
+                Note(str(source), f"it has gone bad, and others stand in for it unless it is cached: {reason}")
+            )
         else:
             listing.skipped.append(Note(str(source), reason))
 
     samples = list(_samples(listing, scan, framing, needs == "classes"))
     if not samples:
         raise HalationError(f"{path} holds no usable picture or video{_listed(listing.skipped)}")
+    if stand_by:
+        samples = with_lost(samples, scan, framing, listing.notices)
     found = {sample.record.label for sample in samples if sample.record.label is not None}
     if needs == "classes":
         if {name.lower() for name in found} <= _SPLIT_NAMES:

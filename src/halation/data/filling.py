@@ -23,7 +23,7 @@ from halation.parallel.world import World
 from halation.terminal import progress
 from halation.tokenizer import WanTokenizer
 
-MAX_WINDOW_PIXELS = 2**30  # 12 GiB as floats
+MAX_WINDOW_PIXELS = 2**29  # 6 GiB as floats
 
 _PIXELS_PER_CALL = 2**22
 # Roughly the work of a minute, which is what the tuned path takes to build.
@@ -55,7 +55,7 @@ def fill_cache(
 ) -> Filled:
     """The ranks deal out the entries. `tuned` is by default chosen by the amount of work."""
     entries: dict[Path, list[Sample]] = {}
-    for sample in dataset.samples:
+    for sample in (sample for sample in dataset.samples if not sample.fault):
         entries.setdefault(cache.path(sample), []).append(sample)
     paths = list(entries)
     with progress("Checking the cache", len(paths[world.rank :: world.size])) as advance:
@@ -68,6 +68,8 @@ def fill_cache(
     mine = {path: entries[path][0] for path in missing[world.rank :: world.size]}
     if missing and world.rank == 0:
         log.info("Encoding %d of %d entries into %s.", len(missing), len(paths), cache.folder)
+        if len(missing) == len(paths) and not cache.is_empty:
+            log.info("Those already there are of other files, weights, dtype, size, frames, fps or windows.")
     if mine:
         cache.prepare()
         _tune(tokenizer, list(mine.values()), tuned, cache.folder)

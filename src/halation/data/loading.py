@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils import data
 
 from halation.data.batch import Clips, SoundFormat
-from halation.data.cache import LatentCache, read_window
+from halation.data.cache import DamagedEntry, LatentCache, read_window
 from halation.data.dataset import Dataset
 from halation.data.pixels import stacked
 from halation.data.samples import Sample, View
@@ -109,6 +109,8 @@ class Loader(data.Dataset):
 
     def _read(self, slot: Slot, index: int, place: int, places: int) -> _Item:
         sample = self._dataset.samples[index]
+        if sample.fault:
+            raise HalationError(f"{sample.name}: {sample.fault}")
         view, clip, sound = sample.view(slot.seed), None, None
         latents = self._read_cached(sample, view) if slot.cached else None
         if latents is None and (only := self._frames_needed(place, places, sample.size, sample.frames)) != []:
@@ -126,8 +128,9 @@ class Loader(data.Dataset):
             return read_window(path, view.window).latents
         except HalationError as error:
             self._report(f"{error}; {sample.name} is read from its file until the next start.", str(path))
-            with suppress(OSError):
-                path.unlink()  # A start reads only the entries' headers, and would not see this damage.
+            if isinstance(error, DamagedEntry):
+                with suppress(OSError):
+                    path.unlink()  # A start reads only the entries' headers, and would not see this damage.
             return None
 
     def _report(self, message: str, subject: str) -> None:

@@ -17,16 +17,33 @@ def derive_seed(*keys: int) -> int:
     return int(np.random.SeedSequence(keys).generate_state(1, np.uint64)[0] >> np.uint64(1))
 
 
+def _first_groups(numbers: np.ndarray, wanted: int) -> list[int]:
+    """In order of appearance, as many groups as it takes to have `wanted` members."""
+    sizes, chosen = np.bincount(numbers), []
+    for number in dict.fromkeys(numbers[:wanted].tolist()):
+        if wanted > 0:
+            chosen.append(number)
+            wanted -= sizes[number]
+    return chosen
+
+
 class SampleOrder:
-    def __init__(self, samples: int, held_out: int | None, batch_size: int, seed: int) -> None:
-        if held_out is None:
-            held_out = min(samples // 20, 256)
-        if held_out >= samples:
-            raise HalationError(f"data.held_out is {held_out}, which leaves none of the {samples} samples to train on")
+    def __init__(
+        self, samples: int, held_out: int | None, batch_size: int, seed: int, groups: np.ndarray | None = None
+    ) -> None:
+        """Samples with one number in `groups` fall on one side of the split, which may then hold out a few more."""
         # The split and its noise ignore the run's seed, so that held-out losses compare between runs.
         shuffled = np.random.default_rng(_SPLIT).permutation(samples)
-        self.held_out = [(int(index), derive_seed(_HELD_OUT_NOISE, int(index))) for index in shuffled[:held_out]]
-        self.training = shuffled[held_out:]
+        numbers = shuffled if groups is None else groups[shuffled]
+        is_held = np.isin(numbers, _first_groups(numbers, min(samples // 20, 256) if held_out is None else held_out))
+        if is_held.all():
+            if held_out is not None:
+                raise HalationError(
+                    f"data.held_out is {held_out}, which leaves none of the {samples} samples to train on"
+                )
+            is_held[:] = False
+        self.held_out = [(int(index), derive_seed(_HELD_OUT_NOISE, int(index))) for index in shuffled[is_held]]
+        self.training = shuffled[~is_held]
         self.batch_size, self._seed = batch_size, seed
         self._epoch, self._epoch_order = -1, self.training
 

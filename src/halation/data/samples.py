@@ -32,6 +32,7 @@ class Sample:
     size: Size
     frames: int
     length: int  # the frames on offer, of which a window takes `frames`
+    fault: str = ""  # why it only holds a place in a run's order, and is never read
 
     @classmethod
     def framed(cls, record: Record, file: Scanned, framing: Framing) -> "Sample":
@@ -66,6 +67,14 @@ class Sample:
             return 0
         return round((self.frames - 1) / self.fps * part.fps)
 
+    @property
+    def cut(self) -> list[object]:
+        """With the file's content, all that decides the pixels of its windows."""
+        part = self.record.part
+        span = (part.start_s, part.fps, len(part.actions)) if isinstance(part, Episode) else part
+        rate = float(self.framing.fps) if self.framing.fps and self.frames > 1 else None
+        return [span, rate, self.frames, list(self.starts), self.size, View().crop]
+
     def view(self, seed: int) -> View:
         captions, windows = self.record.captions or ("",), len(self.starts)
         if len(captions) == windows == 1 and not self.framing.random_crop:
@@ -74,18 +83,13 @@ class Sample:
         crop = (across, down) if self.framing.random_crop else View().crop
         return View(int(window * windows), crop, captions[int(caption * len(captions))])
 
-    def times(self, window: int) -> list[float]:
-        timeline, start = self._timeline, self.starts[window]
-        return [timeline.time_of(frame) for frame in range(start, start + self.frames)]
-
     def read(self, view: View, only: Sequence[int] | None = None) -> np.ndarray:
         """uint8 [T,H,W,3]: the view's frames, or `only` some of them."""
-        if only is not None and not only:
-            return np.empty((0, self.size.height, self.size.width, 3), np.uint8)
         if self.record.picture is not None:
             return resize_and_crop(self.record.picture[..., None].repeat(3, axis=2), self.size, view.crop)[None]
-        times = self.times(view.window)
-        return read_at(self.record.source, [times[frame] for frame in only] if only else times, self.size, view.crop)
+        timeline, start = self._timeline, self.starts[view.window]
+        times = [timeline.time_of(start + frame) for frame in only or range(self.frames)]
+        return read_at(self.record.source, times, self.size, view.crop)
 
     def read_sound(self, view: View, rate: int, channels: int) -> np.ndarray:
         start_s = self._timeline.start_of(self.starts[view.window])

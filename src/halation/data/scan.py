@@ -23,6 +23,8 @@ HEAD_BYTES = 16384
 _THREADS = min(2 * (os.cpu_count() or 1), 16)
 _FILES_PER_TASK = 16
 
+Order = Sequence[tuple[str, str | None]]  # a run's samples, each as its file's name and its class
+
 log = logging.getLogger(__name__)
 
 
@@ -65,11 +67,16 @@ class Scan:
 
     def __init__(self, root: Path, kept_in: Iterable[Path] = ()) -> None:
         self._prefix = str((root if root.is_dir() else root.parent) / "_").removesuffix("_")
-        self._kept = [_load(path) for path in kept_in]
+        loaded = [_load(path) for path in kept_in]
+        self._kept = [found for found, _ in loaded]
+        self.earlier_order = loaded[0][1] if loaded else []
         self.files: dict[str, Scanned] = {}
 
     def name(self, source: Source) -> str:
         return str(source).removeprefix(self._prefix)
+
+    def source(self, name: str) -> Source:
+        return Source(name if Path(name).is_absolute() else self._prefix + name)
 
     def earlier(self, source: Source) -> Scanned | None:
         """What the first of the kept scans found, whether or not it still holds."""
@@ -94,10 +101,10 @@ class Scan:
                 self.files[self.name(source)] = result
         return faults
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, order: Order = ()) -> None:
         """Faults are not kept: a disk that failed once may answer the next time."""
         with files.atomic(path, shared=True) as scratch, scratch.open("w") as file:
-            print(json.dumps({"format_version": FORMAT_VERSION}), file=file)
+            print(json.dumps({"format_version": FORMAT_VERSION, "order": order}), file=file)
             file.writelines(json.dumps([name, *scanned]) + "\n" for name, scanned in self.files.items())
 
     def _scan(self, source: Source, digests: bool) -> Scanned | str:
@@ -111,20 +118,20 @@ class Scan:
             return reason_in(error, source)
 
 
-def _load(path: Path) -> dict[str, Scanned]:
+def _load(path: Path) -> tuple[dict[str, Scanned], Order]:
     """Empty for a scan that is absent, damaged or of another release; the files are then probed again."""
     try:
         with path.open() as file:
-            if json.loads(file.readline())["format_version"] != FORMAT_VERSION:
-                return {}
-            return {
-                name: Scanned(
-                    Probe(*(tuple(v) if isinstance(v, list) else v for v in facts)), head, digest, tuple(stamp)
-                )
-                for name, facts, head, digest, stamp in map(json.loads, file)
-            }
+            header = json.loads(file.readline())
+            if header["format_version"] == FORMAT_VERSION:
+                rows = map(json.loads, file)
+                found = {
+                    name: Scanned(Probe(*facts), head, digest, tuple(stamp))
+                    for name, facts, head, digest, stamp in rows
+                }
+                return found, header["order"]
     except (FileNotFoundError, NotADirectoryError):
-        return {}
+        pass
     except (OSError, ValueError, TypeError, KeyError) as error:
         log.warning("%s cannot be read (%s), so the files are probed again.", path, error)
-        return {}
+    return {}, ()

@@ -1,6 +1,7 @@
 """One YAML file, then dotted overrides, to a checked config."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from functools import reduce
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from halation.config_file import PARSE_ERRORS, brief, check_extent, read_config
+from halation.config_file import PARSE_ERRORS, brief, check_extent, check_references, read_config
 from halation.errors import HalationError
 from halation.models.pipeline import Pipeline
 from halation.sections import validate
@@ -19,14 +20,14 @@ from halation.training.run_folder import RunFolder
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 
 # Each is a folder if there is one of that name, and otherwise a Hugging Face id.
-_SOURCE_KEYS = (
+SOURCE_KEYS = (
     "tokenizer.path",
     "model.pretrained",
     "model.language_model",
     "model.text_tokenizer",
     "model.sound.tokenizer",
 )
-_PATH_KEYS = ("job.path_local", "data.path", "data.cache", *_SOURCE_KEYS)
+_PATH_KEYS = ("job.path_local", "data.path", "data.cache", *SOURCE_KEYS)
 _NEVER_NULL = ("job.path_local", "data.path", "tokenizer.path")
 
 
@@ -36,7 +37,9 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     overrides = [overrides] if isinstance(overrides, str) else list(overrides)
     for override in overrides:
         _apply(tree, override)
+    check_references(tree)
     try:
+        _mend_backslashes(tree)
         _follow_pretrained(tree)
         if missing := sorted(OmegaConf.missing_keys(tree)):
             raise HalationError(f"no value for {', '.join(missing)}; set each in the file, or add {missing[0]}=VALUE")
@@ -50,7 +53,7 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     values["job"]["path_local"] = _absolute(config.job.path_local)
     values["data"]["path"] = _absolute(config.data.path)
     values["data"]["cache"] = config.data.cache and _absolute(config.data.cache)
-    for *sections, name in (key.split(".") for key in _SOURCE_KEYS):
+    for *sections, name in (key.split(".") for key in SOURCE_KEYS):
         section = reduce(lambda parent, part: parent.get(part, {}), sections, values)
         if section.get(name) not in (None, "bytes") and Path(local := _absolute(section[name])).exists():
             section[name] = local
@@ -73,6 +76,19 @@ def _apply(tree: DictConfig, override: str) -> None:
             tree.merge_with_dotlist([override])
     except (*PARSE_ERRORS, ValueError) as error:
         raise HalationError(f"cannot apply the override {override!r}: {brief(error)}") from error
+
+
+def _mend_backslashes(tree: DictConfig) -> None:
+    """Paths as Windows writes them, unless something has that very name."""
+    for key in _PATH_KEYS:
+        path = OmegaConf.select(tree, key, throw_on_resolution_failure=False)
+        if not isinstance(path, str) or os.path.lexists(path):
+            continue
+        if re.search(r"^[A-Za-z]:[\\/]|[\x00-\x1f]", path):
+            cause = "a Windows drive letter, or a backslash that YAML's double quotes took for an escape"
+            raise HalationError(f"{key}: {path!r} holds {cause}; write this machine's path, with forward slashes")
+        if "\\" in path:
+            OmegaConf.update(tree, key, path.replace("\\", "/"))
 
 
 def _follow_pretrained(tree: DictConfig) -> None:

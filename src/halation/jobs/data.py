@@ -5,10 +5,8 @@ from pathlib import Path
 from halation.data.dataset import Dataset, open_dataset
 from halation.data.framing import DEFAULT_WINDOWS, MAX_FPS, Framing
 from halation.data.readers import RobotConfig
-from halation.data.sheet import contact_sheet
 from halation.errors import HalationError
 from halation.geometry import check_frames, parse_resolutions
-from halation.media import write_png
 
 
 def framing_of(size: str | None, frames: int | None, fps: float | None, windows: int | None = None) -> Framing:
@@ -25,9 +23,3 @@ def without_actions(path: Path, camera: str | None) -> RobotConfig | None:
 def open_any(path: Path, framing: Framing, camera: str | None = None) -> Dataset:
     path = path.expanduser()
     return open_dataset(path, framing, robot=without_actions(path, camera))
-
-
-def write_sheet(dataset: Dataset, path: Path) -> None:
-    if path.suffix.lower() != ".png":
-        raise HalationError(f"the contact sheet is a PNG; name it {path}.png")
-    write_png(path.expanduser(), contact_sheet(dataset))

@@ -1,7 +1,10 @@
 """Cached latents back into video or pictures."""
 
+import logging
 from collections import Counter
 from pathlib import Path
+
+import numpy as np
 
 from halation.data.cache import read_window
 from halation.data.pixels import to_frames
@@ -12,6 +15,8 @@ from halation.terminal import progress
 from halation.tokenizer import load_tokenizer
 
 _SUFFIXES = (".mp4", ".png")
+
+log = logging.getLogger(__name__)
 
 
 def decode_latents(latents: Path, source: str, out: Path, window: int) -> list[Path]:
@@ -28,18 +33,31 @@ def decode_latents(latents: Path, source: str, out: Path, window: int) -> list[P
     stems, written = Counter(entry.name.partition(".")[0] for entry in entries), []
     with progress("Decoding", len(entries)) as advance:
         for entry in entries:
-            clip, about = read_window(entry, window, in_place=False)
-            if about["tokenizer"] != tokenizer.fingerprint:
-                raise HalationError(f"{entry} was encoded with other weights than those of {source}")
-            stem, is_video = entry.name.partition(".")[0], clip.shape[1] > 1
-            name = (stem if stems[stem] == 1 else entry.stem) + (".mp4" if is_video else ".png")
-            written.append(target := out if names_a_file else out / name)
-            if is_video and target.suffix.lower() == ".png":
-                raise HalationError(f"{entry} is a video of {about['frames']} frames; name an .mp4 for --out")
-            frames = to_frames(tokenizer.decode(clip[None])[0])
-            if target.suffix.lower() == ".png":
-                write_png(target, frames[0])
+            stem = entry.name.partition(".")[0]
+            try:
+                clip, about = read_window(entry, window, in_place=False)
+                if about["tokenizer"] != tokenizer.fingerprint:
+                    raise HalationError(f"{entry} was encoded with other weights than those of {source}")
+            except HalationError as error:
+                if len(entries) == 1:
+                    raise
+                log.warning("Skipping: %s", error)
             else:
-                write_mp4(target, frames, about["fps"] or 1)
+                name = (stem if stems[stem] == 1 else entry.stem) + (".mp4" if about["frames"] > 1 else ".png")
+                written.append(target := out if names_a_file else out / name)
+                if not names_a_file and target.exists():  # It may be the very file that was encoded.
+                    raise HalationError(f"{target} exists already; choose another --out")
+                _write(to_frames(tokenizer.decode(clip[None])[0]), about["fps"], target)
             advance()
+    if not written:
+        raise HalationError(f"nothing in {latents} could be decoded")
     return written
+
+
+def _write(frames: np.ndarray, fps: float, path: Path) -> None:
+    if path.suffix.lower() == ".mp4":
+        write_mp4(path, frames, fps or 1)
+    elif len(frames) == 1:
+        write_png(path, frames[0])
+    else:
+        raise HalationError(f"{path} cannot hold a video of {len(frames)} frames; name an .mp4 for --out")

@@ -17,6 +17,8 @@ from halation.jobs.data import without_actions
 from halation.parallel.world import joined
 from halation.tokenizer import load_tokenizer
 
+_NOT_MEDIA = (".txt", ".md", ".json", ".jsonl", ".csv", ".tsv", ".parquet", ".yaml", ".yml", ".cls")
+
 log = logging.getLogger(__name__)
 
 
@@ -32,8 +34,6 @@ def encode_dataset(
 ) -> dict[str, int]:
     """Gives the numbers of media files encoded, reused and skipped."""
     path = path.expanduser()
-    if path.resolve().is_relative_to(out.resolve()):
-        raise HalationError(f"--out {out} holds the data; give the latents a folder of their own")
     with joined() as world:
         device = default_device()
         dtype = dtype or ("float32" if device.type == "cpu" else "auto")
@@ -44,6 +44,7 @@ def encode_dataset(
         cache, kept = LatentCache(out, tokenizer), scan_path(out, path)
         robot, framing = without_actions(path, camera), replace(framing, multiple=factor)
         dataset = open_dataset(path, framing, robot=robot, scan=Scan(path, [kept]), digests=True, world=world)
+        cache.check_apart_from(dataset)
         if world.rank == 0:
             log.info("%s", summary.describe(dataset, notes_shown=20))
             cache.prepare()
@@ -53,5 +54,6 @@ def encode_dataset(
             log.warning("Skipping %s: %s", file, reason)
     if not (filled.encoded or filled.reused):
         raise HalationError(f"nothing in {path} could be encoded")
-    skipped = len(dataset.skipped) + len({note.path for note in filled.failed})
+    noted = {Path(note.path) for note in (*dataset.skipped, *filled.failed)}
+    skipped = sum(file.suffix.lower() not in _NOT_MEDIA and not file.is_dir() for file in noted)
     return {"encoded": len(filled.encoded), "reused": len(filled.reused), "skipped": skipped}

@@ -34,7 +34,7 @@ def open_data(config: Config, run: RunFolder, checkpoint: Checkpoint | None, wor
     return open_dataset(
         path,
         data.framing,
-        needs="classes" if config.model.kind == "dit" else None,
+        needs="classes" if config.model.kind == "dit" else "captions",
         robot=None if data.robot == RobotConfig() else data.robot,
         scan=scan,
         digests=bool(data.cache),
@@ -50,6 +50,8 @@ class Feed:
         data, parallel = config.data, config.parallel
         self._model, self._world, self._threads = model, layout.world, data.num_workers
         self._cache = LatentCache(Path(data.cache), model.tokenizer) if data.cache else None
+        if self._cache:
+            self._cache.check_apart_from(dataset)
         self.encoder = BatchEncoder(model.tokenizer, layout.sequence, parallel.vae_mode, parallel.vae_halo_latents)
         loader = Loader(dataset, order.training, self._cache, model.sound_format, self.encoder.frames_needed)
         accumulation = config.trainer.grad_accum_iter

@@ -48,5 +48,5 @@ def prepare_for_training(model: DiffusionModel, config: Config, layout: Layout) 
         for block in blocks:
             block.compile(dynamic=False if one_shape else None)  # They share one graph, so depth adds no compile time.
     if layout.mesh:
-        shard(model.network, blocks, layout.mesh)
+        shard(model.network, blocks, layout.mesh, model.precision)
     model.network.to_empty(device=model.device)

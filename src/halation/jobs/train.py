@@ -13,14 +13,16 @@ from halation.data import summary
 from halation.data.dataset import Dataset
 from halation.data.facts import gather_facts
 from halation.data.order import SampleOrder
+from halation.data.resuming import changes
 from halation.devices import dtype_name
 from halation.errors import HalationError, first_line
 from halation.geometry import check_size
 from halation.jobs.callbacks import build_callbacks
-from halation.jobs.config import ConfigSource, load_config, to_yaml
+from halation.jobs.config import SOURCE_KEYS, ConfigSource, load_config, to_yaml
 from halation.jobs.feed import Feed, open_data
 from halation.jobs.first_format import CONTENTS_KEY, contents_then
 from halation.jobs.model import build_model, build_tokenizer, prepare_for_training
+from halation.jobs.saved import base_fingerprint
 from halation.models.base import DiffusionModel
 from halation.models.ema import EMA
 from halation.models.pipeline import Pipeline
@@ -54,6 +56,7 @@ def train(config_or_path: ConfigSource, overrides: Iterable[str] = (), callbacks
     hooks = [*build_callbacks(config.callbacks), *([callbacks] if isinstance(callbacks, Callback) else callbacks)]
     run = RunFolder(Path(config.job.path_local))
     with joined() as world, _explaining_exhaustion(), ExitStack() as stack:
+        _check_ranks_agree(_shared_settings(config), world)
         check_fit(config.parallel, world.size, config.data.global_batch_size, config.trainer.grad_accum_iter)
         leads = world.rank == 0
         if locked := leads and run.path.is_dir():
@@ -93,17 +96,18 @@ def _build(
         pipeline.check_tokenizer(tokenizer, config.tokenizer.path)
     layout = lay_out(config.parallel, world, tokenizer.device)
     dataset = open_data(config, run, checkpoint, world)
-    order = SampleOrder(len(dataset), config.data.held_out, config.data.global_batch_size, config.job.seed)
+    order = SampleOrder(
+        len(dataset), config.data.held_out, config.data.global_batch_size, config.job.seed, dataset.groups
+    )
     identity, facts = _identity(config, tokenizer, dataset, order), gather_facts(dataset, order.training)
-    if pipeline and config.trains_adapters:  # The checkpoints do not hold the base.
-        identity[BASE_KEY] = pipeline.weights.fingerprint
-    _check_ranks_agree(identity | {"job.path_local": config.job.path_local}, world)
+    if config.trains_adapters:  # The checkpoints do not hold the base.
+        identity[BASE_KEY] = base_fingerprint(config)
+    _check_ranks_agree(identity, world)
     if checkpoint:
         is_first_format = CONTENTS_KEY in checkpoint.record["identity"]
-        check_same_run(checkpoint, identity | ({CONTENTS_KEY: contents_then(dataset)} if is_first_format else {}))
+        contents = {CONTENTS_KEY: contents_then(dataset)} if is_first_format else {}
+        check_same_run(checkpoint, identity | contents, lambda: changes(dataset.samples, dataset.scan))
     model = build_model(config, facts, tokenizer)
-    if model.needs_captions:
-        dataset.require_captions()
     feed = Feed(config, dataset, order, model, layout)
     prepare_for_training(model, config, layout)
     if not checkpoint or config.trains_adapters:
@@ -130,12 +134,19 @@ def _check_framing(config: Config, tokenizer: WanTokenizer) -> None:
         check_size(size, multiple, "data.size" if len(buckets) == 1 else "a bucket of data.size", reason)
 
 
+def _shared_settings(config: Config) -> dict[str, Any]:
+    """All but the sources that each node may keep a copy of."""
+    values = config.model_dump(mode="json")
+    settings = {f"{section}.{key}": value for section in values for key, value in values[section].items()}
+    return {key: value for key, value in settings.items() if key not in ("data.path", "data.num_workers", *SOURCE_KEYS)}
+
+
 def _check_ranks_agree(settings: dict[str, Any], world: World) -> None:
     first, *others = world.gather(settings)
     for rank, theirs in enumerate(others, 1):
-        if key := next((key for key in first if first[key] != theirs.get(key)), None):
+        if key := next((key for key in first | theirs if first.get(key) != theirs.get(key)), None):
             raise HalationError(
-                f"{key} is {first[key]} on rank 0, but {theirs.get(key)} on rank {rank}; they must agree"
+                f"{key} is {first.get(key)} on rank 0, but {theirs.get(key)} on rank {rank}; they must agree"
             )
 
 
@@ -191,7 +202,7 @@ def _claim(run: RunFolder, world: World) -> str:
 
 def _record(config: Config, run: RunFolder, dataset: Dataset) -> None:
     files.write_text(run.config, to_yaml(config))
-    dataset.scan.save(run.scan)
+    dataset.save_scan(run.scan)
     if dataset.skipped or run.skipped.exists():
         files.write_text(run.skipped, "".join(f"{path}: {reason}\n" for path, reason in dataset.skipped))
     has_faults = dataset.skipped or summary.notices(dataset)

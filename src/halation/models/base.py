@@ -61,7 +61,8 @@ class DiffusionModel(nn.Module, ABC):
     def run_network(self, *inputs: Any) -> Any:
         """In the run's precision. Outside training it is never compiled, so sampling cannot alter training's graphs."""
         with (
-            torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == torch.bfloat16),
+            # Its cache would hold a copy of every weight until the pass ends.
+            torch.autocast(self.device.type, torch.bfloat16, self.precision == torch.bfloat16, cache_enabled=False),
             nullcontext() if self.training else torch.compiler.set_stance("force_eager"),
         ):
             return self.network(*inputs)

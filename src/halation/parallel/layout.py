@@ -5,10 +5,11 @@ from typing import Literal
 
 import torch
 import torch.distributed as dist
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from halation.errors import HalationError
+from halation.halo import DEFAULT_HALO_LATENTS
 from halation.parallel.sequence import SequenceGroup
 from halation.parallel.world import World
 from halation.sections import Section
@@ -18,7 +19,8 @@ class ParallelConfig(Section):
     sequence_parallel_size: PositiveInt = 1
     shard_size: PositiveInt | None = None  # ranks over which one copy of the weights is spread; all by default
     vae_mode: Literal["ring", "halo"] = "ring"
-    vae_halo_latents: NonNegativeInt = 28
+    vae_halo_latents: NonNegativeInt = DEFAULT_HALO_LATENTS
+    timeout_s: PositiveFloat = 1800  # that a rank waits for the others between steps
 
 
 @dataclass(frozen=True)
@@ -55,13 +57,14 @@ def check_fit(config: ParallelConfig, ranks: int, batch_size: int, accumulation:
             )
     groups = ranks // config.sequence_parallel_size
     if batch_size % groups:
-        sizes = dict.fromkeys([max(batch_size // groups, 1) * groups, (batch_size // groups + 1) * groups])
-        worlds = [
-            count * config.sequence_parallel_size for count in range(1, batch_size + 1) if batch_size % count == 0
-        ]
+        unit = groups * accumulation
+        sizes = dict.fromkeys([max(batch_size // unit, 1) * unit, (batch_size // unit + 1) * unit])
+        counts = (count for count in range(1, batch_size + 1) if batch_size % (count * accumulation) == 0)
+        worlds = [count * config.sequence_parallel_size for count in counts]
+        fitting = ", ".join(str(size) for size in worlds if size % (config.shard_size or 1) == 0)
         raise HalationError(
             f"data.global_batch_size is {batch_size}, which {groups} data-parallel ranks cannot share; "
-            f"use {' or '.join(map(str, sizes))}, or a world size among {', '.join(map(str, worlds))}"
+            f"use {' or '.join(map(str, sizes))}{fitting and f', or a world size among {fitting}'}"
         )
     if batch_size // groups % accumulation:
         share = f", at {batch_size // groups} for each rank" if groups > 1 else ""

@@ -5,16 +5,24 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 
-def shard(network: nn.Module, blocks: Iterable[nn.Module], mesh: DeviceMesh) -> None:
-    """Gradients are averaged over all ranks."""
+def shard(
+    network: nn.Module, blocks: Iterable[nn.Module], mesh: DeviceMesh, precision: torch.dtype = torch.float32
+) -> None:
+    """Gradients are averaged over all ranks, in float32."""
+    # Blocks are gathered in the run's precision. FSDP frees what it gathers, but would not free autocast's copies.
+    narrow = precision != torch.float32 and mesh.size(1) > 1
+    policy = MixedPrecisionPolicy(
+        precision if narrow else None, torch.float32 if narrow else None, cast_forward_inputs=False
+    )
     mesh = mesh if mesh.size(0) > 1 else mesh["shard"]
-    for module in (*blocks, network):
-        # The root too, or a pass with no backward would leave it whole, with weights that go stale.
-        fully_shard(module, mesh=mesh, reshard_after_forward=True)
+    for block in blocks:
+        fully_shard(block, mesh=mesh, mp_policy=policy)
+    # Left to itself the root stays whole after a pass with no backward, with weights that go stale.
+    fully_shard(network, mesh=mesh, reshard_after_forward=True)
 
 
 def set_last_micro_batch(network: nn.Module, is_last: bool) -> None:

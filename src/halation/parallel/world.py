@@ -1,5 +1,6 @@
 """The processes of a job, and the small messages by which they keep in step."""
 
+import atexit
 import os
 import uuid
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,7 @@ from halation.parallel.failure import failing_together
 
 Value = TypeVar("Value")
 
-# A rank may wait while another scans or encodes its share of a dataset. A dead rank is noticed at once all the same.
+# A rank may wait while another scans or encodes its share of a dataset. A rank that exits is noticed at once.
 _PATIENCE = timedelta(days=7)
 
 
@@ -42,13 +43,13 @@ class World:
     def barrier(self) -> None:
         self.sum([0])
 
-    def another(self) -> "World":
-        """The same ranks on a channel of their own, for a second thread. Every rank must call this."""
-        return _connect() if self._group else self
+    def another(self, timeout_s: float | None = None) -> "World":
+        """The same ranks on a channel of their own, for a second thread or a time limit. Every rank must call this."""
+        return _connect(timedelta(seconds=timeout_s) if timeout_s else _PATIENCE) if self._group else self
 
 
-def _connect() -> World:
-    return World(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=_PATIENCE))
+def _connect(timeout: timedelta) -> World:
+    return World(dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo", timeout=timeout))
 
 
 @contextmanager
@@ -62,10 +63,10 @@ def joined() -> Iterator[World]:
     if not dist.is_initialized() or dist.get_world_size() == 1:
         yield World()
         return
-    world = _connect()
+    world = _connect(_PATIENCE)
     # The store outlives a restart by torchrun, and a failure of the last attempt must not end this one.
     with failing_together(world.rank, world.size, attempt=world.gather(uuid.uuid4().hex)[0]):
         yield world
         world.barrier()
-    if starts:
-        dist.destroy_process_group()
+    if starts:  # Not now: a group that is made again meets the old one's addresses in the store, and hangs.
+        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)

@@ -25,6 +25,7 @@ from halation.parallel.world import World
 
 FORMAT_VERSION = 2  # 1 had one shard, and does not say so
 _MANIFEST = "checkpoint.json"
+_OWN_CHECKSUM = "manifest_crc32"
 
 Parts = dict[str, dict[str, Tensor]]
 
@@ -55,10 +56,10 @@ class Checkpoint:
         rows, each = own_rows(target), -(-len(target) // self.shards)
         for shard in range(rows.start // each, -(-rows.stop // each)) if rows else ():
             start, stop = max(rows.start, shard * each), min(rows.stop, (shard + 1) * each)
-            stored = self._file(part, shard).get_slice(name)[start - shard * each : stop - shard * each]
-            if stored.shape != (stop - start, *target.shape[1:]):
+            stored = self._file(part, shard).get_slice(name)
+            if stored.get_shape() != [min(each, len(target) - shard * each), *target.shape[1:]]:
                 raise HalationError(f"{name} in {self.path} does not have the shape {[*target.shape]}")
-            mine[start - rows.start : stop - rows.start].copy_(stored)
+            mine[start - rows.start : stop - rows.start].copy_(stored[start - shard * each : stop - shard * each])
 
     def load_all(self, part: str, targets: dict[str, Tensor]) -> None:
         if differing := sorted(set(self.names(part)) ^ targets.keys()):
@@ -100,7 +101,8 @@ class Checkpoints:
             checksums = {name: value for theirs in world.gather(checksums) for name, value in theirs.items()}
             if rank == 0:
                 manifest = {"format_version": FORMAT_VERSION, "step": step, "shards": shards, "crc32": checksums}
-                (scratch / _MANIFEST).write_text(json.dumps(manifest | {"record": record}, indent=1))
+                manifest |= {"record": record}
+                (scratch / _MANIFEST).write_text(json.dumps(manifest | {_OWN_CHECKSUM: _digest(manifest)}, indent=1))
                 for name in checksums:  # safetensors makes its files private, whatever the umask
                     shutil.copymode(scratch / _MANIFEST, scratch / name)
         world.barrier()
@@ -138,7 +140,8 @@ class Checkpoints:
         except HalationError as error:
             return str(error)
         check_format(manifest.get("format_version", FORMAT_VERSION), FORMAT_VERSION, path)
-        if not {"format_version", "crc32", "record"} <= manifest.keys():
+        is_first_format = manifest.get("format_version") == 1 and {"crc32", "record"} <= manifest.keys()
+        if manifest.pop(_OWN_CHECKSUM, None) != (None if is_first_format else _digest(manifest)):
             return f"{path / _MANIFEST} is not whole"
         for name, checksum in list(manifest["crc32"].items())[self._world.rank :: self._world.size]:
             if not (path / name).is_file() or _checksum(path / name) != checksum:
@@ -159,6 +162,10 @@ def _write(path: Path, tensors: dict[str, Tensor]) -> int:
         raise OSError(str(error)) from error
     files.sync(path)
     return _checksum(path)
+
+
+def _digest(manifest: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(manifest).encode())
 
 
 def _checksum(path: Path) -> int:

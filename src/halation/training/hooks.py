@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-import torch.distributed as dist
 from torch import Tensor
 
 from halation.data.batch import Batch
@@ -60,8 +59,8 @@ class EveryN(Callback):
         if iteration % (self.every_n * self.step_size) == 0 or (self.run_at_start and iteration == 1):
             with self.trainer.clock.phase("callbacks", occasional=True):
                 self.every_n_impl(self.trainer, model, data_batch, output_batch, loss, iteration)
-                if self.barrier_after_run and dist.is_initialized():
-                    dist.barrier()
+                if self.barrier_after_run:
+                    self.trainer.world.barrier()
 
     def every_n_impl(
         self,

@@ -1,5 +1,6 @@
 """Everything that a run needs in order to go on, and the check that it is the same run."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -68,12 +69,12 @@ def saved_facts(checkpoint: Checkpoint) -> DataFacts:
     return DataFacts(**record["data"] | {"size": Size(*record["data"]["size"])})
 
 
-def check_same_run(checkpoint: Checkpoint, identity: dict[str, Any]) -> None:
+def check_same_run(checkpoint: Checkpoint, identity: dict[str, Any], details: Callable[[], list[str]]) -> None:
     saved = checkpoint.record["identity"]
     if changes := [_change(key, saved[key], now) for key, now in identity.items() if saved.get(key, now) != now]:
         raise HalationError(
             f"{checkpoint.path} belongs to a different run:\n  "
-            + "\n  ".join(changes)
+            + "\n  ".join(changes + details())
             + "\nUndo the change to resume, or give the new run its own job.path_local."
         )
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, SupportsFloat
 
@@ -53,12 +54,13 @@ class Trainer:
         loggers: Sequence[Logger],
     ) -> None:
         self.config, self.model, self.run, self.dataset = config, state.model, run, batches.dataset
-        self.rank = layout.world.rank
+        background = config.trainer.save_in_background
+        self._saver = Saver(run.checkpoints, layout, layout.world.size > 1 if background is None else background)
+        layout = replace(layout, world=layout.world.another(config.parallel.timeout_s))
+        self.world, self.rank = layout.world, layout.world.rank
         self.clock = Clock(state.model.device)
         self._state, self._batches, self._encoder, self._layout = state, batches, encoder, layout
         self._callbacks, self._loggers = callbacks, loggers
-        background = config.trainer.save_in_background
-        self._saver = Saver(run.checkpoints, layout, layout.world.size > 1 if background is None else background)
         self._row: dict[str, float] = {}
         self._skipped_in_a_row = 0
         self._last_good: _Step | None = None
@@ -86,7 +88,7 @@ class Trainer:
             logger.video(self.iteration, key, path, caption)
 
     def train(self) -> None:
-        settings, world = self.config.trainer, self._layout.world
+        settings, world = self.config.trainer, self.world
         with (
             deferred_stop() as signals,
             closing(self._saver),
@@ -173,6 +175,7 @@ class Trainer:
             raise self._diverged()
 
     def _diverged(self) -> HalationError:
+        self._saver.wait()  # All ranks come here together, so it will end.
         kept = f"The checkpoint of step {self._saved_step} is kept." if self._saved_step else "Nothing was saved."
         return HalationError(
             f"the loss or gradient is non-finite from step {self.iteration - self._skipped_in_a_row + 1} on. "
@@ -196,7 +199,7 @@ class Trainer:
         with self.clock.phase("saving", occasional=True):
             with self.model.evaluating():
                 losses = self.model.training_step(self._last_good.batch, self._last_good.latents)["sample_losses"]
-            if any(self._layout.world.sum([not losses.isfinite().all()])):
+            if any(self.world.sum([not losses.isfinite().all()])):
                 raise self._diverged()
             for logger in self._loggers:
                 logger.flush()

@@ -112,7 +112,7 @@ class DiT(nn.Module):
         for block in self.blocks:
             tokens = block(tokens, conditions, lengths, sequence)
         return [
-            self.patch_out(modulate(x, *self.modulation(condition).chunk(2, dim=-1)))
+            self.patch_out(modulate(x, *self.modulation(condition).chunk(2, dim=-1))).clone()  # FSDP distrusts views.
             for x, condition in zip(tokens, conditions, strict=True)
         ]
 
