@@ -106,7 +106,6 @@ STEADY = {
     "open.ts": video(options=OPEN, rate=NTSC),
     "joined.ts": joined(),
     "joined-mpeg2.ts": joined("mpeg2video", MPEG),
-    "joined.mkv": joined(),
     "joined-live.mkv": joined(muxer={"live": "1"}),
     "mpeg2.mpg": video("mpeg2video", MPEG),
     "mpeg2.mxf": video("mpeg2video", MPEG),

@@ -176,7 +176,7 @@ def test_a_cut_is_seen_in_the_frames(tmp_path, extension):
     assert_refused(cut(write_video(tmp_path / f"a.{extension}", noise(20)), 0.52), "cut off", by_header=False)
 
 
-@pytest.mark.parametrize(("name", "muxer"), [("a.mp4", {"movflags": "faststart"}), ("a.mkv", None)])
+@pytest.mark.parametrize(("name", "muxer"), [("a.mp4", {"movflags": "faststart"}), ("a.flv", None)])
 def test_an_unfinished_download_of_full_length_is_refused_unless_reading_stops_early(tmp_path, name, muxer):
     path = write_video(tmp_path / name, noise(48), muxer=muxer)
     data = path.read_bytes()

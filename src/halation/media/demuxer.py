@@ -14,7 +14,7 @@ from av.video.stream import VideoStream
 from halation.errors import HalationError
 from halation.media.access import FileView
 from halation.media.pixels import MAX_PIXELS, check_area, check_transfer
-from halation.media.truncation import CUT_OFF
+from halation.media.truncation import CUT_OFF, ends_in_zeros
 
 # Self-contained formats only: playlists, manifests and name patterns would make FFmpeg open other files or hosts.
 DEMUXERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,mxf,nut,ivf,dv,yuv4mpegpipe"
@@ -86,7 +86,11 @@ class Demuxer:
             stated_s = float(video.duration * video.time_base)
         else:
             stated_s = (self._container.duration or 0) / av.time_base
-        if reached_s < stated_s - DURATION_SLACK_S:
+        slack_s = DURATION_SLACK_S
+        # IVF counts its frames, which tells an unfinished download from a file that is padded with zeros.
+        if self.format == "ivf" and video.guessed_rate and ends_in_zeros(self.file, self._size):
+            slack_s = 0.5 / video.guessed_rate
+        if reached_s < stated_s - slack_s:
             raise HalationError(f"only {reached_s:.2f} of {stated_s:.2f} s are there: {CUT_OFF}")
 
     def _open(self) -> InputContainer:

@@ -1,6 +1,7 @@
 """Find cut-off files from the lengths that their containers state, without decoding.
 
-FFmpeg and Pillow take the end of such a file for the end of the clip.
+FFmpeg and Pillow take the end of such a file for the end of the clip. An unfinished download may have its full size,
+with zeros for the rest; unlike padding, these lie where the header of an element or a chunk is due.
 """
 
 import os
@@ -9,22 +10,29 @@ from typing import BinaryIO
 from halation.errors import HalationError
 
 CUT_OFF = "the file is cut off; copy or download it again"
+JOINED = (
+    "it is several Matroska files joined byte by byte, of which only the first would be read; join them with FFmpeg"
+)
 TS_PACKET_BYTES = 188
+MXF_PARTITION = bytes.fromhex("060e2b34020501010d01020101")
+EBML, CLUSTER, CUES = b"\x1a\x45\xdf\xa3", b"\x1f\x43\xb6\x75", b"\x1c\x53\xbb\x6b"  # Matroska's element ids
 
 
 def check_complete(file: BinaryIO, head: bytes, size: int) -> None:
-    """Refuse an MP4, QuickTime, Matroska, AVI, WebP, GIF or MPEG-TS file of `size` bytes that should be longer."""
+    """Refuse an MP4, QuickTime, Matroska, AVI, MXF, WebP, GIF or MPEG-TS file of `size` bytes that should be longer."""
     if head[4:8] in (b"ftyp", b"moov", b"mdat", b"wide", b"free"):
         complete = _boxes_fit(file, size)
-    elif head.startswith(b"\x1a\x45\xdf\xa3"):
+    elif head.startswith(EBML):
         complete = _segment_fits(file, size)
     elif head.startswith(b"RIFF"):
-        stated = int.from_bytes(head[4:8], "little")
-        complete = stated == 0xFFFFFFFF or stated + 8 <= size  # All ones: written to a pipe, length unknown.
+        complete = _riff_fits(file, size)
+    elif head.startswith(MXF_PARTITION):
+        complete = _has_mxf_footer(file, size)
     elif head.startswith(b"GIF8"):
         complete = _reaches_gif_trailer(file)
     elif head[: 4 * TS_PACKET_BYTES : TS_PACKET_BYTES] == b"GGGG":  # Each packet starts with this byte.
-        complete = size % TS_PACKET_BYTES == 0
+        file.seek(size - TS_PACKET_BYTES)  # Padding is packets too, and never bare zeros.
+        complete = size % TS_PACKET_BYTES == 0 and any(file.read())
     else:
         return
     if not complete:
@@ -49,21 +57,92 @@ def _boxes_fit(file: BinaryIO, size: int) -> bool:
 
 
 def _segment_fits(file: BinaryIO, size: int) -> bool:
-    file.seek(0)
+    end = 0
     for _ in ("EBML header", "Segment"):
-        file.seek(4, os.SEEK_CUR)  # The element's id.
-        first = file.read(1)
-        if not first:
+        file.seek(end)
+        name, length = _element(file)
+        if not name:
             return False
-        width = min(9 - first[0].bit_length(), 8)  # Leading zero bits count the further bytes of the length.
-        unknown = (1 << 7 * width) - 1
-        length = int.from_bytes(first + file.read(width - 1)) & unknown
-        if length == unknown:  # A live recording.
+        if length is None:  # A live recording.
             return True
-        if file.tell() + length > size:
+        start, end = file.tell(), file.tell() + length
+    if end > size:
+        return False
+    file.seek(end)
+    if file.read(len(EBML)) == EBML:
+        raise HalationError(JOINED)
+    return not ends_in_zeros(file, end) or _elements_reach(file, start, end)
+
+
+def _elements_reach(file: BinaryIO, position: int, end: int) -> bool:
+    """Whether Matroska's elements lead to `end`, or to an index behind the frames."""
+    past_frames = False
+    while position < end:
+        file.seek(position)
+        name, length = _element(file)
+        if not name:
             return False
-        file.seek(length, os.SEEK_CUR)
+        if name == CUES and past_frames:
+            break
+        past_frames |= name == CLUSTER
+        position = file.tell()
+        if length is not None and (name != CLUSTER or position + length < end):  # A closing cluster is entered.
+            position += length
     return True
+
+
+def _element(file: BinaryIO) -> tuple[bytes, int | None]:
+    """A Matroska element's id, which is empty where there is none, and its length, if that is stated."""
+
+    def read_field() -> bytes:
+        first = file.read(1)  # Its leading zero bits count the further bytes.
+        return first + file.read(8 - first[0].bit_length()) if any(first) else b""
+
+    name, coded = read_field(), read_field()
+    unknown = (1 << 7 * len(coded)) - 1
+    length = int.from_bytes(coded) & unknown
+    return coded and name, None if length == unknown else length
+
+
+def _riff_fits(file: BinaryIO, size: int) -> bool:
+    end = 0
+    file.seek(0)
+    while (header := file.read(12)).startswith(b"RIFF"):  # An AVI goes on in a new one every gigabyte.
+        stated = int.from_bytes(header[4:8], "little")
+        if stated == 0xFFFFFFFF:  # Written to a pipe, length unknown.
+            break
+        start, end = end + 12, end + 8 + stated
+        if end > size or (ends_in_zeros(file, end) and not _chunks_reach(file, start, end)):
+            return False
+        end = file.seek(end + stated % 2)
+    return True
+
+
+def _chunks_reach(file: BinaryIO, position: int, end: int) -> bool:
+    """Whether a RIFF's chunks lead to `end`, or to the index behind the frames."""
+    while position + 8 <= end:
+        file.seek(position)
+        name, length = file.read(4), int.from_bytes(file.read(4), "little")
+        if not any(name):
+            return False
+        if name == b"idx1":
+            break
+        after = position + 8 + length + length % 2
+        position = position + 12 if name == b"LIST" and after >= end else after  # A closing list is entered.
+    return True
+
+
+def _has_mxf_footer(file: BinaryIO, size: int) -> bool:
+    file.seek(16)
+    first = int.from_bytes(file.read(1))  # From 128 up, it counts the further bytes of a length.
+    file.seek(max(0, first - 128) + 24, os.SEEK_CUR)  # Versions, alignment, and the places of two other partitions.
+    file.seek(min(int.from_bytes(file.read(8)), size))  # An unknown place is 0, where the header's partition is.
+    return file.read(len(MXF_PARTITION)) == MXF_PARTITION
+
+
+def ends_in_zeros(file: BinaryIO, end: int) -> bool:
+    file.seek(max(0, end - 8))
+    return not any(file.read(8))
 
 
 def _reaches_gif_trailer(file: BinaryIO) -> bool:
