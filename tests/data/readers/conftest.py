@@ -42,4 +42,4 @@ class Seen:
 
 @pytest.fixture
 def read(tmp_path):
-    return lambda name=Path(), robot=None: Seen(list_records(tmp_path / name, robot), tmp_path)
+    return lambda name=Path(), robot=None, **more: Seen(list_records(tmp_path / name, robot, **more), tmp_path)

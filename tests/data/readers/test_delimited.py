@@ -108,3 +108,16 @@ def test_refusals_name_the_cause(write, read, content, message):
     write("a.mp4", {"metadata.csv": content})
     with pytest.raises(HalationError, match=rf"metadata\.csv .*{message}"):
         read()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "file_name,description,kind,source\na.png,one,image,prompt\nb.png,two,image,prompt\n",
+        "file_name,description,kind,source\nc,d.png,image,prompt\na.png,one,image,prompt\nb.png,two,image,prompt\n",
+        "Video,Text overlays,text\n\nfile_name,caption\n\na.png,one\nb.png,two\n",
+    ],
+)
+def test_the_header_is_the_row_above_the_paths(write, read, text):
+    write("a.png", "b.png", {"metadata.csv": text})
+    assert read().names == ["a.png", "b.png"]

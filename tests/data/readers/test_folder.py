@@ -171,3 +171,26 @@ def test_shared_datasets(shared, name):
     assert [Path(str(record.source)).name for record in listing.records] == ["a.mp4", "b.mp4", "c.mp4"]
     assert all(Path(record.source.path).is_file() for record in listing.records)
     assert listing.skipped == listing.notices == []
+
+
+def test_a_sidecar_in_another_case_pairs_where_it_is_the_only_match(write, read):
+    write("AB.png", "C.png", "IMG_1.PNG", "c.png", {"img_1.txt": "one", "c.txt": "two", "Ab.txt": "x", "aB.txt": "y"})
+    assert (read().captions, read("IMG_1.PNG").captions) == ([(), (), ("one",), ("two",)], [("one",)])
+
+
+def test_a_closed_subfolder_is_skipped_and_a_closed_root_is_refused(write, monkeypatch):
+    root = write("set/cat/0.png", "set/lost+found/0.png", "set/z/0.png")
+    root.chmod(0o755)
+    (root / "set/lost+found").chmod(0)
+    monkeypatch.chdir(root)
+    user = os.geteuid()
+    os.seteuid(user or 65534)  # Nothing is closed to root.
+    try:
+        listing = list_records(Path("set"))
+        with pytest.raises(HalationError, match=r"cannot list set/lost\+found: Permission denied"):
+            list_records(Path("set/lost+found"))
+    finally:
+        os.seteuid(user)
+        (root / "set/lost+found").chmod(0o755)
+    assert [record.label for record in listing.records] == ["cat", "z"]
+    assert listing.skipped[0] == ("set/lost+found", "cannot be listed: Permission denied")

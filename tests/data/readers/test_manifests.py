@@ -59,7 +59,6 @@ def test_bad_rows_are_skipped_with_their_line(write, read):
         "(a.mp4) has a caption that is neither": '{"video": "a.mp4", "caption": {}}',
         "(a.mp4) has a caption of 40,000": json.dumps({"video": "a.mp4", "caption": "x" * 40_000}),
         "(a.mp4) has a caption with half": '{"video": "a.mp4", "caption": "\\ud83d"}',
-        "(a.mp4) has a label that is neither": '{"video": "a.mp4", "label": [1]}',
     }
     last = '{"video": "missing.mp4", "caption": NaN}'
     write("a.mp4", {"metadata.jsonl": "\n".join([json.dumps(good), *bad.values(), last])})
@@ -76,8 +75,12 @@ def test_bad_rows_are_skipped_with_their_line(write, read):
         ({"metadata.jsonl": "video,caption\n"}, "no usable row: line 1 is not valid JSON"),
         ({"metadata.parquet": parquet(ROWS)[:-9]}, r"metadata\.parquet is not a Parquet file, or is cut off"),
         ({"metadata.parquet": parquet([{"image": {"bytes": b"x", "path": "a.png"}}])}, "holds the media's bytes"),
-        ({"metadata.csv": "", "metadata.jsonl": ""}, r"several manifests, metadata\.csv, metadata\.jsonl"),
-        (dict.fromkeys(["train.jsonl", "val.jsonl"], '{"vision_path": ""}'), r"several .* train\.jsonl, val\.jsonl"),
+        (
+            {"metadata.csv": "path\na.png", "metadata.jsonl": lines(*ROWS)},
+            r"several manifests, metadata\.csv, metadata\.jsonl",
+        ),
+        (dict.fromkeys(["train.jsonl", "val.jsonl"], '{"vision_path": "a.png"}'), r"several .* train\.jsonl, val"),
+        ({"metadata.csv": "image,text\nx/a.png,one"}, r"names no file that exists: line 2 names .*x/a\.png"),
     ],
 )
 def test_refusals_name_the_cause(write, read, manifest, message):
@@ -119,6 +122,7 @@ def test_an_unknown_caption_column_gets_a_notice(write, read):
     ],
 )
 def test_whole_number_labels_are_class_ids(write, read, cells, labels, class_count, notices):
+    write("0.png")
     write({"metadata.csv": "image,label\n" + "".join(f"{index}.png,{cell}\n" for index, cell in enumerate(cells))})
     seen = read()
     assert (seen.labels, len(seen.notices)) == (labels, notices)
@@ -160,3 +164,19 @@ def test_cosmos_gives_a_record_for_each_window(write, read):
         assert (seen.names, seen.captions) == (["train/videos/a.mp4"] * 2, [("one",), ()])
         seen.skips("train/clips.jsonl window 3 of line 1", "train/clips.jsonl line 2", "train/videos/b.mp4")
         assert "summary" in seen.notices[0]
+
+
+def test_an_unfit_label_costs_only_the_class(write, read):
+    rows = [{"image": "a.png", "text": "one", "label": ["u", "v"]}, {"image": "b.png", "text": "two", "label": "u"}]
+    write("a.png", "b.png", {"metadata.jsonl": lines(*rows)})
+    seen = read()
+    assert (seen.captions, seen.labels, seen.skipped) == ([("one",), ("two",)], [None, "u"], [])
+    assert seen.notices[0].startswith("metadata.jsonl line 1 (a.png) has a label that is neither")
+
+
+def test_a_table_with_no_caption_column_takes_sidecars(write, read):
+    write("v/A.png", "b.png", "c.png", {"v/a.txt": "one", "c.txt": b"\0"})
+    write({"metadata.csv": "image,width\nv/A.png,1\nb.png,1\nc.png,1"})
+    for seen in (read(), read("metadata.csv")):
+        assert (seen.captions, seen.skipped) == ([("one",), (), ()], [])
+        assert [notice[:42] for notice in seen.notices] == ["c.png has no caption: its caption file c.t"]

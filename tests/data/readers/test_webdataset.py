@@ -72,3 +72,19 @@ def test_compressed_shards_are_refused(write, read, name):
     for path in ("", name):
         with pytest.raises(HalationError, match=f"{name} is compressed.*gunzip"):
             read(path)
+
+
+def test_only_a_text_named_as_a_caption_is_one(write, read):
+    texts = {"a.prompt.txt": b"no", "a.TXT": b"one", "b.caption.txt": b"two", "b.url.txt": b"no", "c.url.txt": b"no"}
+    write({"0.tar": shard({"a.png": b"", "b.png": b"", "c.png": b"", **texts})})
+    seen = read()
+    assert seen.captions == [("one",), ("two",), ()]
+    seen.skips("0.tar/a.prompt.txt is not used", "0.tar/b.url.txt is not used", "0.tar/c.url.txt is not used")
+
+
+@pytest.mark.parametrize("odd", [{"a.json": b"[{}]"}, {"a.json": b'{"label": [1]}'}, {"a.cls": b"\0"}])
+def test_a_captioned_sample_outlives_its_other_annotations(write, read, odd):
+    write({"0.tar": shard({"a.png": b"", "a.txt": b"one", **odd})})
+    seen = read()
+    assert (seen.captions, seen.labels, seen.skipped) == ([("one",)], [None], [])
+    assert next(iter(odd)) in seen.notices[0]

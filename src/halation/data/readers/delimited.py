@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from halation.data.readers import columns
 from halation.data.readers.text import Unusable
+from halation.data.readers.walk import is_named_as_media
 from halation.data.records import Listing, Note
 
 _DELIMITERS = ",;\t|"
@@ -21,6 +22,7 @@ class _Header(NamedTuple):
     cells: list[str]
     delimiter: str
     last_line: int
+    next_cells: list[str]  # of the next row that is not empty
 
 
 def read_delimited(text: str, path: str, listing: Listing) -> tuple[list[str], list[tuple[str, dict[str, object]]]]:
@@ -59,14 +61,23 @@ def _find_header(head: str) -> _Header:
     candidates = []
     for delimiter in declared[1] if declared else _DELIMITERS:
         reader = csv.reader(io.StringIO(head, newline=""), delimiter=delimiter, skipinitialspace=True)
-        candidates += [_Header(cells, delimiter, reader.line_num) for cells in itertools.islice(reader, _TITLE_ROWS)]
+        rows = [
+            (cells, reader.line_num) for cells in itertools.islice(reader, _TITLE_ROWS) if any(map(str.strip, cells))
+        ]
+        for (cells, last_line), (next_cells, _) in itertools.pairwise([*rows, ([], 0)]):
+            candidates.append(_Header(cells, delimiter, last_line, next_cells))
 
     def likeness(header: _Header) -> tuple[int, ...]:
         known = sum(columns.known_name(cell) is not None for cell in header.cells)
         filled = sum(bool(cell.strip()) for cell in header.cells)
-        return _names_media(header.cells), min(known, 2), min(filled, 2), -header.last_line, len(header.cells)
+        below = zip(header.cells, header.next_cells, strict=False)
+        heads_paths = any(_names_media([name]) and is_named_as_media(cell.strip()) for name, cell in below)
+        holds_no_path = not any(is_named_as_media(cell.strip()) for cell in header.cells)
+        names_media = _names_media(header.cells)
+        signs = names_media, heads_paths, names_media and holds_no_path, min(known, 2), min(filled, 2)
+        return *signs, -header.last_line, len(header.cells)
 
-    return max(candidates, key=likeness, default=_Header([], ",", 0))
+    return max(candidates, key=likeness, default=_Header([], ",", 0, []))
 
 
 def _names_media(cells: list[str]) -> bool:

@@ -1,12 +1,12 @@
 """Folders of pictures and videos: a subfolder names a class, and a text file beside a sample is its caption."""
 
-import os
+from contextlib import suppress
 from pathlib import Path
 
-from halation.data.readers.captions import READ_LIMIT, text_captions
 from halation.data.readers.rows import TABLE_SUFFIXES
-from halation.data.readers.text import Unusable, read_bytes
-from halation.data.readers.walk import entries, pairing_key, stem, suffix, top_folder
+from halation.data.readers.sidecars import pair_sidecars, read_sidecar
+from halation.data.readers.text import Unusable
+from halation.data.readers.walk import entries, suffix, top_folder
 from halation.data.records import Listing, Note, Record
 from halation.media.source import Source
 
@@ -18,9 +18,9 @@ _NOT_MEDIA = {
 
 
 def read_file(path: Path) -> Listing:
-    listing = Listing("file")
-    sidecars = (name + ending for name in (path.name, path.stem) for ending in (".txt", ".TXT", ".Txt"))
-    sidecar = next((name for name in sidecars if os.path.lexists(path.parent / name)), path.name)
+    listing, sidecar = Listing("file"), path.name
+    with suppress(OSError):  # A folder may give its files and still refuse to be listed.
+        sidecar = pair_sidecars([entry.name for entry in path.parent.iterdir()]).get(path.name, path.name)
     add_files(listing, path.parent, sorted({path.name, sidecar}))
     return listing
 
@@ -35,9 +35,7 @@ def read_folder(root: Path, files: list[str]) -> Listing:
 
 
 def add_files(listing: Listing, root: Path, files: list[str]) -> None:
-    texts = [name for name in files if suffix(name) == ".txt"]
-    sidecars = {pairing_key(stem(name)): name for name in texts}
-    paired = set()
+    sidecars = pair_sidecars(files)
     for name in files:
         if (kind := suffix(name)) == ".txt":
             continue
@@ -45,14 +43,11 @@ def add_files(listing: Listing, root: Path, files: list[str]) -> None:
         if kind in _NOT_MEDIA:
             listing.skipped.append(Note(path, _NOT_MEDIA[kind]))
             continue
-        captions: tuple[str, ...] = ()
-        if sidecar := sidecars.get(pairing_key(name)) or sidecars.get(pairing_key(stem(name))):
-            paired.add(sidecar)
-            try:
-                captions = text_captions(read_bytes(root / sidecar, READ_LIMIT), str(root / sidecar), listing.notices)
-            except Unusable as fault:
-                listing.skipped.append(Note(path, f"its caption file {root / sidecar} {fault}"))
-                continue
-        listing.records.append(Record(Source(path), captions, top_folder(name)))
-    orphans = (name for name in texts if name not in paired)
+        try:
+            captions = read_sidecar(root / sidecars[name], listing.notices) if name in sidecars else ()
+            listing.records.append(Record(Source(path), captions, top_folder(name)))
+        except Unusable as fault:
+            listing.skipped.append(Note(path, str(fault)))
+    paired = set(sidecars.values())
+    orphans = (name for name in files if suffix(name) == ".txt" and name not in paired)
     listing.skipped += [Note(str(root / name), "is the caption of no picture or video beside it") for name in orphans]

@@ -5,7 +5,6 @@ import reprlib
 from dataclasses import replace
 
 from halation.data.readers.captions import is_blank
-from halation.data.readers.text import Unusable
 from halation.data.records import Listing, Note
 
 MAX_CLASS_ID = 65_535  # The model has an embedding for every id up to the largest.
@@ -21,12 +20,15 @@ def whole_number(value: object) -> int | None:
     return int(number) if number.is_integer() else None
 
 
-def clean_label(value: object) -> str | None:
+def clean_label(value: object, path: str, place: str, notices: list[Note]) -> str | None:
+    """An unfit label costs a sample only its class, which most models never read."""
     if is_blank(value):
         return None
-    if not isinstance(value, str | int | float):
-        raise Unusable(f"has a label that is neither a name nor a number: {reprlib.repr(value)}")
-    return str(value).strip()
+    if isinstance(value, str | int | float):
+        return str(value).strip()
+    reason = f"has a label that is neither a name nor a number, and so has no class: {reprlib.repr(value)}"
+    notices.append(Note(path, f"{place} {reason}"))
+    return None
 
 
 def number_classes(listing: Listing, path: str) -> None:

@@ -3,10 +3,12 @@
 import os
 import re
 import reprlib
+from functools import cached_property
 from pathlib import Path
 
+from halation.data.readers.sidecars import pair_sidecars
 from halation.data.readers.text import Unusable
-from halation.data.readers.walk import pairing_key
+from halation.data.readers.walk import loose_key, pairing_key
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://|data:[a-z]+/", re.IGNORECASE)
 _DRIVE = re.compile(r"[a-z]:[\\/]|\\\\", re.IGNORECASE)
@@ -24,6 +26,10 @@ class _Folder:
             self.names = set()  # The scan reports each of its files.
         self._by_loose_name: dict[str, list[str]] | None = None
 
+    @cached_property
+    def sidecars(self) -> dict[str, str]:
+        return pair_sidecars(self.names)
+
     def spell(self, name: str) -> str:
         """`name` as it is on disk, where one entry differs from it only in case or in the form of its accents."""
         if name in self.names:
@@ -31,8 +37,8 @@ class _Folder:
         if self._by_loose_name is None:
             self._by_loose_name = {}
             for found in self.names:
-                self._by_loose_name.setdefault(_loose(found), []).append(found)
-        matches = self._by_loose_name.get(_loose(name), [])
+                self._by_loose_name.setdefault(loose_key(found), []).append(found)
+        matches = self._by_loose_name.get(loose_key(name), [])
         return matches[0] if len(matches) == 1 else name
 
 
@@ -41,6 +47,7 @@ class Locator:
 
     def __init__(self) -> None:
         self.recased: list[Path] = []  # files that were found under a name in another case
+        self.sidecars: set[Path] = set()  # that were given out
         self._folders: dict[Path, _Folder] = {}
         self._as_written: dict[tuple[Path, str], _Folder] = {}
 
@@ -63,6 +70,12 @@ class Locator:
             raise Unusable(f"names {reprlib.repr(first.name)}, which is not a file and has no extension")
         return first
 
+    def sidecar(self, file: Path) -> Path | None:
+        if name := self._folder(file.parent).sidecars.get(file.name):
+            self.sidecars.add(file.parent / name)
+            return file.parent / name
+        return None
+
     def identity(self, path: Path) -> tuple[str, str]:
         """The same for every route to one entry of one folder."""
         return self._folder(path.parent).real, path.name
@@ -82,10 +95,6 @@ class Locator:
         if path not in self._folders:
             self._folders[path] = _Folder(path)
         return self._folders[path]
-
-
-def _loose(name: str) -> str:
-    return pairing_key(name).casefold()
 
 
 def _path_text(cell: object) -> str:

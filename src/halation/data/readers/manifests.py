@@ -1,50 +1,25 @@
-"""Finding a folder's manifests, and accounting for every row and every file."""
+"""Reading manifests, and accounting for every row and every file."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from halation.data.readers import columns
-from halation.data.readers.cosmos import cosmos_records, is_cosmos
+from halation.data.readers.cosmos import cosmos_records
+from halation.data.readers.discovery import why_no_media
 from halation.data.readers.folder import add_files
 from halation.data.readers.labels import number_classes
 from halation.data.readers.locate import Locator
-from halation.data.readers.rows import TABLE_SUFFIXES, Table, load_table
-from halation.data.readers.table import FASTVIDEO, table_records
-from halation.data.readers.walk import entries, is_document, suffix, top_folder
+from halation.data.readers.rows import Table, load_table
+from halation.data.readers.table import table_records
+from halation.data.readers.walk import entries, is_document, top_folder
 from halation.data.records import Listing, Note
 from halation.errors import HalationError
-
-_NAMES = {FASTVIDEO, *(f"metadata{kind}" for kind in TABLE_SUFFIXES)}
-
-
-def load_manifests(root: Path, files: list[str]) -> tuple[list[Table], list[Note]]:
-    """The manifest in `root`, or else those of its subfolders; and notes on those that turn out to list no media."""
-    by_folder = defaultdict(list)
-    for name in files:
-        folder, _, base = name.rpartition("/")
-        if base.lower() in _NAMES or (suffix(base) == ".jsonl" and is_cosmos(root / name)):
-            by_folder[folder].append(base)
-    tables, unfit = [], []
-    for folder, names in sorted(by_folder.items()):
-        if len(names) > 1:
-            raise HalationError(
-                f"{root / folder} holds several manifests, {', '.join(names)}; name one as the data path"
-            )
-        table = load_table(root / folder / names[0])
-        if reason := _why_unfit(table):
-            unfit.append(Note(str(table.path), reason))
-            continue
-        tables.append(table)
-        if not folder:
-            break
-    return tables, unfit
 
 
 def read_named_manifest(path: Path) -> Listing:
     table = load_table(path)
-    if reason := _why_unfit(table):
+    if reason := why_no_media(table):
         raise HalationError(f"{path} {reason}")
     locator = Locator()
     listing = _read_rows([table], locator)
@@ -78,23 +53,17 @@ def read_manifests(root: Path, files: list[str], tables: list[Table]) -> Listing
     loose = []
     for file in _unnamed((root / name for name in files), listing, locator):
         manifest = next((manifests[folder] for folder in file.parents if folder in manifests), None)
-        if manifest is None and not has_labels:
+        if manifest is None:
             loose.append(file.relative_to(root).as_posix())
         elif file != manifest:
-            listing.skipped.append(Note(str(file), f"is in no usable row of {manifest or 'any manifest'}"))
+            listing.skipped.append(Note(str(file), f"is in no usable row of {manifest}"))
+    listed = len(listing.records)
     add_files(listing, root, loose)
-    if not has_labels and listing.layout == "table":
+    if has_labels:  # A folder's name is no class beside a table's labels.
+        listing.records[listed:] = [replace(record, label=None) for record in listing.records[listed:]]
+    elif listing.layout == "table":
         _take_classes_from_folders(listing, root, files)
     return listing
-
-
-def _why_unfit(table: Table) -> str | None:
-    if table.has(*columns.MEDIA, columns.COSMOS_MEDIA):
-        return None
-    if not table.names:
-        return "has no usable row" + "".join(f": {note.reason}" for note in table.notes.skipped[:1])
-    found, known = columns.listed(table.names), " or ".join(columns.MEDIA)
-    return f"has no media column: none of its columns ({found}) is named {known}"
 
 
 def _read_rows(tables: list[Table], locator: Locator) -> Listing:
@@ -117,7 +86,7 @@ def _read_rows(tables: list[Table], locator: Locator) -> Listing:
 
 
 def _unnamed(files: Iterable[Path], listing: Listing, locator: Locator) -> list[Path]:
-    named = {record.source.path for record in listing.records}
+    named = {record.source.path for record in listing.records} | set(map(str, locator.sidecars))
     rest = [file for file in files if str(file) not in named]
     if all(is_document(file.name) for file in rest):
         return rest

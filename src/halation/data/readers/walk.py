@@ -1,33 +1,42 @@
 """The files of a dataset's folder, in the order that fixes the order of its samples."""
 
+import os
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
+from halation.data.records import Note
 from halation.errors import HalationError
 from halation.files import CACHE_RECORD, RUN_RECORD
+
+VIDEOS = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".gif"}
+PICTURES = {".jpg", ".jpeg", ".png", ".webp", ".avif", ".bmp", ".tif", ".tiff", ".ppm"}
 
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx"}
 _OUTPUT_MARKS = (RUN_RECORD, CACHE_RECORD)  # A run's sample grids and a cache's latents are not data.
 _DOCUMENTS = {".txt", ".md", ".json", ".jsonl", ".csv", ".tsv", ".parquet", ".yaml", ".yml", ".idx", ".npy", ".npz"}
 
 
-def list_files(root: Path) -> list[str]:
-    """Relative paths with forward slashes. Links are followed, except back into a folder that is being walked."""
-    return list(_walk(root, "", frozenset()))
+def list_files(root: Path) -> tuple[list[str], list[Note]]:
+    """Relative paths with forward slashes, and notes on the subfolders that cannot be listed.
+
+    Links are followed, except back into a folder that is being walked.
+    """
+    closed: list[Note] = []
+    try:
+        return list(_walk(root, "", frozenset(), closed)), closed
+    except OSError as error:
+        raise HalationError(f"cannot list {root}: {error.strerror}") from error
 
 
 def entries(folder: Path) -> Iterator[tuple[str, bool]]:
     """The visible names in `folder`, sorted, each with whether it is a folder."""
-    try:
-        for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
-            if is_hidden(entry.name):
-                continue
-            is_folder = entry.is_dir()
-            if not (is_folder and any((entry / mark).exists() for mark in _OUTPUT_MARKS)):
-                yield entry.name, is_folder
-    except OSError as error:
-        raise HalationError(f"cannot list {folder}: {error.strerror}") from error
+    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
+        if is_hidden(entry.name):
+            continue
+        is_folder = os.path.isdir(entry)  # noqa: PTH112 (Path's methods raise where access is denied.)
+        if not (is_folder and any(os.path.lexists(entry / mark) for mark in _OUTPUT_MARKS)):
+            yield entry.name, is_folder
 
 
 def is_hidden(name: str) -> bool:
@@ -36,6 +45,11 @@ def is_hidden(name: str) -> bool:
 
 def is_document(name: str) -> bool:
     return suffix(name) in _DOCUMENTS
+
+
+def is_named_as_media(name: str) -> bool:
+    """A hint for telling layouts apart. Only a file's content decides whether it is a sample."""
+    return (kind := suffix(name)) in PICTURES or kind in VIDEOS
 
 
 def suffix(name: str) -> str:
@@ -54,12 +68,23 @@ def pairing_key(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
+def loose_key(name: str) -> str:
+    return pairing_key(name).casefold()
+
+
 def top_folder(name: str) -> str | None:
     folder, slash, _ = name.partition("/")
     return folder if slash else None
 
 
-def _walk(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[str]:
-    if (real := folder.resolve()) not in ancestors:
-        for name, is_folder in entries(folder):
-            yield from _walk(folder / name, f"{prefix}{name}/", ancestors | {real}) if is_folder else [prefix + name]
+def _walk(folder: Path, prefix: str, ancestors: frozenset[Path], closed: list[Note]) -> Iterator[str]:
+    if (real := folder.resolve()) in ancestors:
+        return
+    for name, is_folder in entries(folder):
+        if not is_folder:
+            yield prefix + name
+            continue
+        try:
+            yield from _walk(folder / name, f"{prefix}{name}/", ancestors | {real}, closed)
+        except OSError as error:
+            closed.append(Note(str(folder / name), f"cannot be listed: {error.strerror}"))

@@ -10,16 +10,14 @@ from halation.data.readers import columns
 from halation.data.readers.captions import READ_LIMIT, captions_in, json_fields, text_captions
 from halation.data.readers.labels import clean_label, number_classes
 from halation.data.readers.text import Unusable, decode, read_bytes
-from halation.data.readers.walk import is_document, is_hidden, suffix
+from halation.data.readers.walk import PICTURES, VIDEOS, is_document, is_hidden, stem, suffix
 from halation.data.records import Listing, Note, Record
 from halation.errors import HalationError
 from halation.media.source import Source
 
 _SHARD = re.compile(r"\.(tar(\.(gz|bz2|xz|zst))?|tgz)$", re.IGNORECASE)
 _COMPRESSED = {b"\x1f\x8b": "gunzip", b"BZh9": "bunzip2", b"\xfd7zXZ": "unxz", b"\x28\xb5\x2f\xfd": "unzstd"}
-_VIDEOS = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".gif"}
-_PICTURES = {".jpg", ".jpeg", ".png", ".webp", ".avif", ".bmp", ".tif", ".tiff", ".ppm"}
-_ANNOTATIONS = (".txt", ".json", ".cls")
+_ANNOTATIONS = (".json", ".cls")
 
 
 def is_webdataset(files: list[str]) -> bool:
@@ -96,15 +94,27 @@ def _sample_key(name: str) -> str:
     return folder + slash + base.partition(".")[0]
 
 
+def _caption_member(members: list[tarfile.TarInfo]) -> tarfile.TarInfo | None:
+    """`a.txt`, or else one such as `a.caption.txt`; never `a.license.txt`."""
+    texts = {}
+    for member in reversed(members):
+        if suffix(member.name) == ".txt":
+            field = stem(member.name).removeprefix(_sample_key(member.name))
+            texts[field and columns.known_name(field)] = member
+    return next((texts[field] for field in ("", *columns.CAPTION) if field in texts), None)
+
+
 def _add_sample(listing: Listing, shard: str, file: BinaryIO, members: list[tarfile.TarInfo]) -> None:
     # `a.jpg` goes before `a.mask.png`, and a name that comes again replaces the earlier one, as in tar itself.
     members = sorted(members, key=lambda member: (member.name.count("."), -member.offset))
     annotations = {kind: member for member in reversed(members) if (kind := suffix(member.name)) in _ANNOTATIONS}
+    if text := _caption_member(members):
+        annotations[".txt"] = text
     candidates = [member for member in members if not is_document(member.name) and suffix(member.name) != ".cls"]
     if not candidates:
         listing.skipped += [Note(f"{shard}/{member.name}", "belongs to no picture or video") for member in members]
         return
-    media = max(candidates, key=lambda member: (suffix(member.name) in _VIDEOS, suffix(member.name) in _PICTURES))
+    media = max(candidates, key=lambda member: (suffix(member.name) in VIDEOS, suffix(member.name) in PICTURES))
     source = Source(shard, media.name, media.offset_data, media.size)
     unused = [member for member in members if member is not media and member not in annotations.values()]
     reason = f"is not used: its sample is the {media.name} at byte {media.offset_data}"
@@ -119,14 +129,18 @@ def _add_sample(listing: Listing, shard: str, file: BinaryIO, members: list[tarf
             if kind == ".txt":
                 captions = text_captions(content, path, listing.notices)
             elif kind == ".cls":
-                label = clean_label(decode(content, path, listing.notices))
+                label = decode(content, path, listing.notices).strip() or label
             else:
                 fields = json_fields(content, path, listing.notices)
                 cells = columns.known_cells(fields)
-                captions, label = captions or captions_in(cells), clean_label(cells.get(columns.LABEL))
+                label = clean_label(cells.get(columns.LABEL), shard, member.name, listing.notices)
+                captions = captions or captions_in(cells)
                 if len(annotations) == 1 and cells.keys().isdisjoint((*columns.CAPTION, columns.LABEL)):
                     listing.notices.append(Note(shard, f"holds JSON that {columns.no_caption_among(fields)}"))
         except Unusable as fault:
-            listing.skipped.append(Note(str(source), f"its {member.name} {fault}"))
-            return
+            # Only the loss of its caption costs a sample its place.
+            if kind == ".txt" or (kind == ".json" and not captions and ".cls" not in annotations):
+                listing.skipped.append(Note(str(source), f"its {member.name} {fault}"))
+                return
+            listing.notices.append(Note(str(source), f"does without its {member.name}, which {fault}"))
     listing.records.append(Record(source, captions, label))

@@ -1,0 +1,108 @@
+"""Which of a folder's metadata files list its samples, and which are broken or about something else."""
+
+import os
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+from halation.data.readers import columns
+from halation.data.readers.cosmos import is_cosmos
+from halation.data.readers.locate import Locator
+from halation.data.readers.rows import TABLE_SUFFIXES, Table, load_table
+from halation.data.readers.table import FASTVIDEO, media_bases, media_cells
+from halation.data.readers.text import Unusable, decode, read_bytes
+from halation.data.readers.walk import suffix
+from halation.data.records import Listing
+from halation.errors import HalationError
+
+_NAMES = {FASTVIDEO, *(f"metadata{kind}" for kind in TABLE_SUFFIXES)}
+_MEDIA = (*columns.MEDIA, columns.COSMOS_MEDIA)
+_SNIFFED_BYTES = 1 << 16
+
+
+class Unfit(NamedTuple):
+    path: Path
+    reason: str
+    parses: bool
+
+
+def find_manifests(root: Path, files: list[str]) -> tuple[list[Table], list[Unfit]]:
+    """The manifests in `root` that name a file that exists, or else those of its subfolders; and the other ones."""
+    by_folder = defaultdict(list)
+    for name in files:
+        folder, _, base = name.rpartition("/")
+        if base.lower() in _NAMES or (suffix(base) == ".jsonl" and is_cosmos(root / name)):
+            by_folder[folder].append(root / name)
+    tables, unfit = [], []
+    for folder, paths in sorted(by_folder.items()):
+        for path in paths:
+            try:
+                table = load_table(path)
+            except HalationError as error:
+                unfit.append(Unfit(path, str(error).removeprefix(f"{path} "), parses=False))
+                continue
+            if reason := why_no_media(table) or _why_nothing_is_found(table):
+                unfit.append(Unfit(path, reason, parses=bool(table.names)))
+            else:
+                tables.append(table)
+        if tables and not folder:
+            break
+    return tables, unfit
+
+
+def refuse_rivals(tables: list[Table]) -> None:
+    by_folder = defaultdict(list)
+    for table in tables:
+        by_folder[table.path.parent].append(table.path.name)
+    for folder, names in by_folder.items():
+        if len(names) > 1:
+            raise HalationError(f"{folder} holds several manifests, {', '.join(names)}; name one as the data path")
+
+
+def refuse_if_needed(unfit: list[Unfit], listing: Listing) -> None:
+    """Stop where `listing`, which was made without these manifests, lacks what one of them was to give."""
+    if not unfit:
+        return
+    has_captions: dict[Path, bool] = defaultdict(bool)  # of each folder with records, at any depth
+    for parent, captioned in {(Path(record.source.path).parent, bool(record.captions)) for record in listing.records}:
+        for folder in (parent, *parent.parents):
+            has_captions[folder] |= captioned
+    classes = {record.label for record in listing.records} - {None}
+    bare_files = listing.layout == "folder" and not classes and not any(has_captions.values())
+    for path, reason, parses in unfit:
+        lacks_captions = not has_captions.get(path.parent, True) and not (parses and len(classes) > 1)
+        if bare_files or (lacks_captions and _may_hold_captions(path)):
+            raise HalationError(f"{path} {reason}")
+
+
+def why_no_media(table: Table) -> str | None:
+    if table.has(*_MEDIA):
+        return None
+    if not table.names:
+        return "has no usable row" + "".join(f": {note.reason}" for note in table.notes.skipped[:1])
+    found, known = columns.listed(table.names), " or ".join(columns.MEDIA)
+    return f"has no media column: none of its columns ({found}) is named {known}"
+
+
+def _why_nothing_is_found(table: Table) -> str | None:
+    locator, bases = Locator(), media_bases(table)
+    first = None
+    for place, cells in table.rows:
+        try:
+            file = locator.find(bases, media_cells(cells, _MEDIA))
+            if os.path.lexists(file) and not os.path.isdir(file):  # noqa: PTH112 (Path's raises if access is denied.)
+                return None
+            first = first or f"{place} names {file}; paths start at the table's folder"
+        except Unusable as fault:
+            first = first or f"{place} {fault}"
+    first = first or next((note.reason for note in table.notes.skipped), "it has no rows")
+    return f"names no file that exists: {first}"
+
+
+def _may_hold_captions(path: Path) -> bool:
+    try:
+        head = decode(read_bytes(path, _SNIFFED_BYTES), str(path), [])
+    except Unusable:
+        return True
+    return any(columns.known_name(word) in columns.CAPTION for word in re.findall(r"\w+", head))
