@@ -64,7 +64,9 @@ def open_run(
         _check_same_data(saved.identity, dataset)
     except HalationError as error:
         raise HalationError(f"{error}\nIf the run's data has moved, name it with --data.") from error
-    order = SampleOrder(len(dataset), config.data.held_out, config.data.global_batch_size, config.job.seed)
+    order = SampleOrder(
+        len(dataset), config.data.held_out, config.data.global_batch_size, config.job.seed, dataset.groups
+    )
     return Subject(folder, saved.step, saved.load(ema), ema and config.ema.enabled, config, dataset, order)
 
 

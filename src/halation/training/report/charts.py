@@ -13,7 +13,8 @@ _MOST_POINTS = 300
 _MOST_DOTS = 30
 _COLOURS = 4
 _LOG_ABOVE = 30  # the ratio of the largest value to the smallest
-_LEFT, _RIGHT, _TOP, _BOTTOM = 54, 18, 10, 24  # the margins around a plot
+_RIGHT, _TOP, _BOTTOM = 18, 10, 24  # the margins around a plot
+_DIGIT_WIDTH = 7
 
 
 class _Axis(NamedTuple):
@@ -46,17 +47,18 @@ def line_chart(
     across = _Axis(0, end := max(last_step, 1), _ticks(0, end, max(_spacing(end, 6 if wide else 4), 1)))
     low, high = min(c.values.min() for c in curves.values()), max(c.values.max() for c in curves.values())
     up = _value_axis(min(low, 0) if is_share else low, high, 6 if wide else 4)
+    left = _DIGIT_WIDTH * (1 + max(4, *(len(label(tick)) for tick in up.ticks)))
 
     def x(steps: np.ndarray) -> np.ndarray:
-        return (_LEFT + across.fraction(steps) * (width - _LEFT - _RIGHT)).round(1)
+        return (left + across.fraction(steps) * (width - left - _RIGHT)).round(1)
 
     def y(values: np.ndarray) -> np.ndarray:
         return (height - _BOTTOM - up.fraction(values) * (height - _TOP - _BOTTOM)).round(1)
 
     marks, legend = [], []
     for tick, at in zip(up.ticks, y(np.array(up.ticks)), strict=True):
-        marks.append(tag("line", x1=_LEFT, x2=width - _RIGHT, y1=at, y2=at))
-        marks.append(tag("text", label(tick), x=_LEFT - 7, y=at, dy=4, text_anchor="end"))
+        marks.append(tag("line", x1=left, x2=width - _RIGHT, y1=at, y2=at))
+        marks.append(tag("text", label(tick), x=left - _DIGIT_WIDTH, y=at, dy=4, text_anchor="end"))
     for tick, at in zip(across.ticks, x(np.array(across.ticks)), strict=True):
         marks.append(tag("text", number(tick), x=at, y=height - 5, text_anchor="middle"))
     for index, (key, curve) in enumerate(curves.items()):

@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from PIL import Image
 
@@ -24,10 +25,15 @@ _CAPTIONS = "sample_captions.jsonl"
 _NO_STEP = -1
 
 
+class _Media(NamedTuple):
+    kind: str
+    content: bytes
+
+
 class Gallery:
     def __init__(self, run: RunFolder) -> None:
         self._folder, self._captions = run.samples, run.path / _CAPTIONS
-        self._pictures: dict[tuple[Path, int], tuple[str, bytes]] = {}  # by file and modification time
+        self._pictures: dict[tuple[Path, int], _Media] = {}  # by file and modification time
 
     def add_caption(self, name: str, caption: str) -> None:
         """Kept in the run folder, so that it outlives this process."""
@@ -43,28 +49,32 @@ class Gallery:
                 by_step[int(found[1]) if found else _NO_STEP].append(path)
         if not by_step:
             return note("There are none yet. The callbacks dit_image_sample and video_preview make them.")
-        captions, room, rows, shown = self._read_captions(), MOST_BYTES, {}, 0
-        earlier, self._pictures = self._pictures, {}
-        for step in _by_priority(sorted(by_step))[:MOST_STEPS]:
-            figures = []
-            for path in by_step[step][:_MOST_FILES_A_STEP]:
-                if (media := self._read(path, earlier)) and len(media[1]) <= room:
-                    room -= len(media[1])
-                    figures.append(_figure(path.name, captions.get(path.name, ""), *media))
-            if figures:
+        steps = _by_priority(sorted(by_step))[:MOST_STEPS]
+        figures = self._figures([path for step in steps for path in by_step[step][:_MOST_FILES_A_STEP]])
+        cards = []
+        for step in sorted(steps, reverse=True):
+            if shown := [figures[path] for path in by_step[step] if path in figures]:
                 heading = tag("h3", "Other files" if step == _NO_STEP else f"Step {step:,}")
-                rows[step] = tag("div", heading, tag("div", *figures, class_="samples"), class_="card")
-                shown += len(figures)
+                cards.append(tag("div", heading, tag("div", *shown, class_="samples"), class_="card"))
         total = sum(map(len, by_step.values()))
-        rest = f"{shown:,} of the {total:,} files in samples/ are shown. The rest would not fit, or cannot be read."
-        return join(note(rest) if shown < total else "", *(rows[step] for step in sorted(rows, reverse=True)))
+        rest = f"{len(figures)} of the {total:,} files in samples/ are shown. The rest do not fit, or cannot be read."
+        return join(note(rest) if len(figures) < total else "", tag("div", *cards, class_="wide"))
 
-    def _read(self, path: Path, earlier: dict[tuple[Path, int], tuple[str, bytes]]) -> tuple[str, bytes] | None:
-        """A media type and the content."""
+    def _figures(self, paths: list[Path]) -> dict[Path, Html]:
+        """Of those that fit. Pictures go first, or one step's videos could crowd out every other step."""
+        captions, room, figures = self._read_captions(), MOST_BYTES, {}
+        earlier, self._pictures = self._pictures, {}
+        for path in sorted(paths, key=lambda path: path.suffix == ".mp4"):
+            if (media := self._read(path, room, earlier)) and len(media.content) <= room:
+                room -= len(media.content)
+                figures[path] = _figure(path.name, captions.get(path.name, ""), media)
+        return figures
+
+    def _read(self, path: Path, room: int, earlier: dict[tuple[Path, int], _Media]) -> _Media | None:
         try:
             status = path.stat()
             if path.suffix == ".mp4":
-                return ("video/mp4", path.read_bytes()) if status.st_size <= _LARGEST_VIDEO else None
+                return _Media("video/mp4", path.read_bytes()) if status.st_size <= min(room, _LARGEST_VIDEO) else None
             key = path, status.st_mtime_ns
             self._pictures[key] = earlier.get(key) or _read_picture(path)
             return self._pictures[key]
@@ -87,20 +97,20 @@ def _by_priority(steps: list[int]) -> list[int]:
     return [steps[place] for place in dict.fromkeys(places)]
 
 
-def _read_picture(path: Path) -> tuple[str, bytes]:
+def _read_picture(path: Path) -> _Media:
     with Image.open(path, formats=["PNG"]) as picture:
         picture.load()
         if path.stat().st_size <= _LARGEST_PNG:
-            return "image/png", path.read_bytes()
+            return _Media("image/png", path.read_bytes())
         smaller, encoded = picture.convert("RGB"), io.BytesIO()
     smaller.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     smaller.save(encoded, "JPEG", quality=88)
-    return "image/jpeg", encoded.getvalue()
+    return _Media("image/jpeg", encoded.getvalue())
 
 
-def _figure(name: str, caption: str, kind: str, content: bytes) -> Html:
-    source = f"data:{kind};base64,{base64.b64encode(content).decode()}"
+def _figure(name: str, caption: str, media: _Media) -> Html:
+    source = f"data:{media.kind};base64,{base64.b64encode(media.content).decode()}"
     label = tag("figcaption", caption, tag("code", name))
-    if kind == "video/mp4":
+    if media.kind == "video/mp4":
         return tag("figure", tag("video", src=source, controls="", loop="", playsinline=""), label)
     return tag("figure", tag("img", src=source, alt=name), label, class_="picture")

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import re
 import time
 from collections.abc import Callable
 from itertools import islice
@@ -79,7 +80,7 @@ def _curves(history: History) -> Html:
 
     losses, utilisation = [key for key in _LOSSES if key in history.keys], _utilisation_keys(history)
     others = [key for key in history.keys if key not in (*losses, *utilisation, *_NOT_CHARTED)]
-    main = chart("Loss", losses, wide=True), chart("Share of peak FLOPs", utilisation, wide=True, is_share=True)
+    main = chart("Loss", losses, wide=True), chart("MFU and HFU", utilisation, wide=True, is_share=True)
     unreadable, uncharted = history.unreadable_lines, len(others) - _MOST_CHARTS
     return join(
         "" if history.keys else note("No metrics have been recorded."),
@@ -105,4 +106,5 @@ def _skipped(run: RunFolder) -> Html:
 def _config(run: RunFolder) -> Html:
     if not run.config.exists():
         return note("The run has no config.yaml.")
-    return tag("pre", run.config.read_bytes().decode(errors="backslashreplace"), class_="card")
+    sections = re.split(r"(?m)^(?=\w)", run.config.read_bytes().decode(errors="backslashreplace"))
+    return tag("div", *(tag("pre", section) for section in sections if section), class_="card config")

@@ -24,13 +24,15 @@ small, .note, figcaption, dt { color: var(--soft); font-weight: 400; }
 h3, b { color: var(--ink); font-weight: 600; }
 code, pre, li { font: 12.5px/1.6 ui-monospace, monospace; }
 figure, pre, dl, dd, ul { margin: 0; }
-pre { white-space: pre-wrap; columns: 300px; column-gap: 32px; }
+.config { columns: 300px; column-gap: 32px; }
+pre { padding-bottom: 10px; white-space: pre-wrap; break-inside: avoid; }
+pre::first-line { color: var(--c0); font-weight: 600; }
 ul { padding: 0; list-style: none; }
 li + li { margin-top: 6px; padding-top: 6px; border-top: 1px solid var(--rule); }
 .note { margin: 6px 0 12px; font-size: 14px; }
 .card { padding: 16px 18px; background: var(--card); border: 1px solid var(--rule); border-radius: 10px; }
 .tiles, .wide, .narrow { display: grid; gap: 14px; margin-top: 14px; }
-section > .card + .card { margin-top: 14px; }
+.wide > :has(video) { grid-column: 1 / -1; }
 .tiles { grid-template-columns: repeat(auto-fit, minmax(150px, 1fr)); }
 .tiles dt { font-size: 13px; }
 .tiles dd { font-size: 25px; font-weight: 600; }
@@ -40,7 +42,7 @@ section > .card + .card { margin-top: 14px; }
 .chart { display: flex; flex-direction: column; justify-content: space-between; gap: 8px; }
 .chart figcaption { display: flex; flex-wrap: wrap; align-items: baseline; gap: 2px 14px; font-size: 13px; }
 .chart h3 { flex: auto; }
-.wide h3 { flex-basis: 100%; font-size: 16px; }
+.wide .chart h3 { flex-basis: 100%; font-size: 16px; }
 .chart i { display: inline-block; width: 9px; height: 9px; margin-right: 6px; border-radius: 50%; border: 4.5px solid; }
 line { stroke: var(--rule); }
 text { fill: var(--soft); font-size: 11px; }
