@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -115,7 +115,7 @@ def open_saved(path: Path, tokenizer: str | None = None, base: str | None = None
         try:
             record.config["job"]["path_local"] = record.config["data"]["path"] = INSIDE
             config = _relocated(record.config, path, tokenizer, base)
-            facts = DataFacts(**record.data | {"size": Size(*record.data["size"])})
+            facts = replace(DataFacts(**record.data), size=Size(*record.data["size"]))
         except (KeyError, TypeError) as error:
             raise HalationError(f"{path / RECORD_FILE} is damaged ({error!r}); export the run again") from error
         return Saved(path, record.step, config, facts, record.identity, None)
