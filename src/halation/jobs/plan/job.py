@@ -16,7 +16,7 @@ from halation.jobs.plan.network import Network
 from halation.jobs.plan.text import leave_text_unencoded
 from halation.jobs.plan.tokenizer import Encoding, find_shape
 from halation.jobs.plan.tracing import Stretch
-from halation.jobs.plan.workload import Pack, Step, draw_steps, share_out
+from halation.jobs.plan.workload import Pack, Step, cost_of, draw_steps, packs_of, pixel_bytes, share_out, tokens_of
 from halation.jobs.train import _check_framing
 from halation.models.checkpointing import checkpoint_blocks
 from halation.models.pipeline import Pipeline
@@ -39,6 +39,16 @@ class Variant(NamedTuple):
     @property
     def sequence_size(self) -> int:
         return self.config.parallel.sequence_parallel_size
+
+    @property
+    def heaviest(self) -> Pack:
+        """The micro-batch that asks most of the model."""
+        return max(packs_of(self.steps), key=lambda samples: (tokens_of(samples), cost_of(samples)))
+
+    @property
+    def bulkiest(self) -> Pack:
+        """The micro-batch that asks most of the tokenizer."""
+        return max(packs_of(self.steps), key=pixel_bytes)
 
 
 class Job:

@@ -12,7 +12,6 @@ import torch
 from halation.callbacks.hardware import DATA_SHEETS, DataSheet, listed_name
 from halation.devices import computes_in, default_device, resolve_dtype
 from halation.errors import HalationError
-from halation.sections import suggest
 
 GIB = 2**30
 
@@ -49,7 +48,7 @@ def choose_machine(hardware: str | None, devices: int, memory_gib: float | None)
         wanted = str(hardware).replace(" ", "_").replace("-", "_").upper()
         if not (name := next((name for name in DATA_SHEETS if name.upper() == wanted), "")):
             raise HalationError(
-                f"--hardware {hardware} is not listed; {suggest(wanted, DATA_SHEETS)}\n"
+                f"--hardware {hardware} is not listed; use one of {', '.join(DATA_SHEETS)}.\n"
                 "For other hardware, plan on it without --hardware, or name the nearest and add --memory."
             )
         sheet: DataSheet | None = DATA_SHEETS[name]

@@ -1,6 +1,5 @@
 """What the busiest device holds at each moment that could be its fullest."""
 
-import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ from halation.jobs.plan.machine import GIB
 from halation.jobs.plan.network import Weight
 from halation.jobs.plan.text import text_encoder_bytes
 from halation.jobs.plan.tracing import Stretch
-from halation.jobs.plan.workload import Pack, cost_of, packs_of, tokens_of
+from halation.jobs.plan.workload import pixel_bytes
 
 GPU_CONTEXT_BYTES, GPU_COLLECTIVES_BYTES = 3 * GIB // 2, GIB
 GPU_SLACK, CPU_SLACK = 0.1, 0.25  # what an allocator holds beyond the tensors that come and go, as a share of them
@@ -50,12 +49,10 @@ def _moments(job: Job, variant: Variant) -> Iterator[tuple[str, Parts, Parts]]:
     ready = {"tokenizer": encoding.weight_bytes, "weights": weights, "ema": trained * config.ema.enabled}
     state = ready | {"optimizer": 2 * trained}
 
-    packs = list(packs_of(variant.steps))
-    heaviest = max(packs, key=lambda samples: (tokens_of(samples), cost_of(samples)))
-    bulkiest = max(packs, key=_pixel_bytes)
+    bulkiest = variant.bulkiest
     accumulates = any(len(step[0]) > 1 for step in variant.steps)
     kept = {"gradients": trained * accumulates}
-    pixels = 0 if config.data.cache else _pixel_bytes(bulkiest) // variant.sequence_size
+    pixels = 0 if config.data.cache else pixel_bytes(bulkiest) // variant.sequence_size
     # The trainer keeps the last good step's batch, with which it checks the weights before it saves them.
     held = {"pixels": 2 * pixels}
     if on_cpu and config.trainer.save_iter < config.trainer.max_iter and _saves_in_background(variant):
@@ -66,15 +63,15 @@ def _moments(job: Job, variant: Variant) -> Iterator[tuple[str, Parts, Parts]]:
     if size := text_encoder_bytes(network.model):
         yield "while captions are embedded", ready | {"text_encoder": size}, {}
     if config.data.cache:
-        longest = [max(bulkiest, key=lambda drawn: _pixel_bytes([drawn]))]
-        working = {"pixels": _pixel_bytes(longest), "encoding": encoding.trace(longest, 1)[0].peak}
+        longest = [max(bulkiest, key=lambda drawn: pixel_bytes([drawn]))]
+        working = {"pixels": pixel_bytes(longest), "encoding": encoding.trace(longest, 1)[0].peak}
         yield "while the cache is filled", ready, working
     else:
         # Bytes become floats in two steps, beside the micro-batch before.
         yield "while a batch is read", state, kept | held | {"pixels": int((3.25 + accumulates) * pixels)}
         working = {"encoding": encoding.trace(bulkiest, variant.sequence_size)[0].peak}
         yield "while a batch is encoded", state, kept | held | working
-    for moment, passing in _passes(variant, job.trace(variant, heaviest)[0], trained, accumulates):
+    for moment, passing in _passes(variant, job.trace(variant, variant.heaviest)[0], trained, accumulates):
         yield moment, state, held | passing
     if on_cpu and _saves_in_background(variant):
         yield "while a checkpoint is saved", state, {"pixels": pixels, "checkpoint": _saved_bytes(variant, state)}
@@ -104,10 +101,6 @@ def _gathered_bytes(variant: Variant, is_backward: bool) -> int:
     outer, block = network.outer_weights, max(set(network.block_weights), key=bytes_of)
     weights = bytes_of(outer) + (2 if variant.shards > 1 else 1) * network.gathered_bytes(block)
     return weights + is_backward * (bytes_of(outer, trained_only=True) + 2 * bytes_of(block, trained_only=True))
-
-
-def _pixel_bytes(samples: Pack) -> int:
-    return sum(3 * 4 * drawn.sample.frames * math.prod(drawn.sample.size) for drawn in samples)
 
 
 def _saves_in_background(variant: Variant) -> bool:

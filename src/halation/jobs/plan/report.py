@@ -59,13 +59,13 @@ class Plan:
 
 def describe(plan: Plan) -> str:
     basis = "An estimate from the data sheet for" if plan.is_estimate else "Calibrated by a probe of this machine, for"
-    repeated = f", and {_count(plan.recomputed_flops)} more that checkpointing repeats" if plan.recomputed_flops else ""
+    repeated = f", and {_flops(plan.recomputed_flops)} more that checkpointing repeats" if plan.recomputed_flops else ""
     rows = [
         ("Parameters", f"{_count(plan.parameters)}, of which {_count(plan.trained_parameters)} are trained"),
         ("A step", f"{plan.samples_per_step:,} samples and {plan.tokens_per_step:,} tokens"),
         ("  micro-batches", f"{plan.micro_batches} on each device"),
-        ("FLOPs a step", _count(plan.flops_per_step) + repeated),
-        *_parts(plan.flops, _count),
+        ("Work a step", _flops(plan.flops_per_step) + repeated),
+        *_parts(plan.flops, _flops),
         ("Memory a device", f"{_size(plan.peak_memory_bytes)}, {plan.peak_moment}"),
         *_parts(plan.memory, _size),
         ("Time a step", _duration(plan.seconds_per_step)),
@@ -117,7 +117,11 @@ def _scaled(value: float, units: Mapping[str, float]) -> str:
 
 
 def _count(value: float) -> str:
-    return _scaled(value, {unit: 1000**power for power, unit in enumerate(["", *"kMGTPE"])})
+    return _scaled(value, {unit: 1000**power for power, unit in enumerate(["", *"kMBT"])})
+
+
+def _flops(value: float) -> str:
+    return _scaled(value, {f" {unit}FLOP": 1000**power for power, unit in enumerate(["", *"kMGTPE"])})
 
 
 def _size(value: float) -> str:

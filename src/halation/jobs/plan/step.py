@@ -12,7 +12,7 @@ from halation.jobs.plan.speed import Speed
 from halation.jobs.plan.tracing import all_operations
 from halation.jobs.plan.workload import Drawn, Pack, cost_of, packs_of, tokens_of
 
-_MOST_COUNTED_PACKS, _MOST_COUNTED_TOKENS = 64, 400_000
+_MOST_COUNTED_PACKS, _MOST_COUNTED_TOKENS = 64, 100_000
 _MOST_READ, _READING_SECONDS = 16, 1.0
 _GPU_HOP_SECONDS, _CPU_HOP_SECONDS = 5e-6, 1e-3  # for each rank that a collective passes, whatever its size
 
@@ -57,6 +57,8 @@ def time_step(job: Job, variant: Variant, counts: Counts, speed: Speed) -> Timin
     """One micro-batch of middling cost is timed, and the others go at its rate."""
     config, packs = variant.config, sorted(packs_of(variant.steps), key=cost_of)
     typical = packs[len(packs) // 2]
+    if cost_of(typical) > 0.75 * cost_of(variant.heaviest):
+        typical = variant.heaviest  # which is traced for its memory anyway
     # Ranks wait for one another in each round of micro-batches.
     rounds = [each for step in variant.steps for each in zip(*step, strict=True)]
     steps, groups = len(variant.steps), len(variant.steps[0])
@@ -65,7 +67,7 @@ def time_step(job: Job, variant: Variant, counts: Counts, speed: Speed) -> Timin
     repeats = imbalance * (counts.forward + counts.backward) / groups / (work.forward_flops + work.backward_flops)
     model = repeats * speed.seconds(all_operations(stretches))
 
-    stretch, flops = job.encoding.trace(typical, variant.sequence_size)
+    stretch, flops = job.encoding.trace(variant.bulkiest, variant.sequence_size)
     slowest = sum(max(_encoding_flops(job, samples) for samples in each) for each in rounds) / steps
     encoding = speed.seconds(stretch.operations) * slowest / variant.sequence_size / flops
     reading = _reading_seconds(job) * config.data.global_batch_size / variant.devices

@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from halation.data.framing import DEFAULT_WINDOWS
 from halation.data.samples import Sample
 from halation.errors import HalationError
 from halation.files import read_json
-from halation.geometry import TEMPORAL_FACTOR, WAN21, WAN22, Size, VAEShape
+from halation.flops import compute_wan_vae_encoder_flops
+from halation.geometry import WAN21, WAN22, Size, VAEShape
 from halation.jobs.plan.inputs import UNSET
 from halation.jobs.plan.machine import GIB, Machine
 from halation.jobs.plan.tracing import Stretch, Trace, hollow, hollow_out
@@ -26,7 +28,7 @@ from halation.tokenizer.weights import TokenizerConfig, build_vae
 
 _WAN22_NAMES = r"wan2\.2_vae|ti2v|cosmos3"
 _WAN21_NAMES = r"wan2\.1|wan2\.2.*14b"  # Wan 2.2's large models kept the older VAE.
-_TRACED_FRAMES = 33  # two whole chunks, after which memory no longer grows
+_TRACED_FRAMES = 17  # the first and a whole chunk, after which memory no longer grows
 _ENTRY_HEADER_BYTES = 500
 
 
@@ -79,10 +81,11 @@ class Encoding:
         self._traces: dict[tuple[int, Size, int], tuple[Stretch, int]] = {}
 
     def flops(self, size: Size, frames: int) -> int:
-        """Of the eager path. After the first frame, each latent frame costs the same."""
-        first = self._trace(1, size, 1)[1]
-        later = self._trace(1, size, 1 + TEMPORAL_FACTOR)[1] - first if frames > 1 else 0
-        return first + later * (frames // TEMPORAL_FACTOR)
+        """Of the eager path, which falls short of the plain architecture only in what it skips of the first frame."""
+        plain = partial(compute_wan_vae_encoder_flops, 1, shape=self.tokenizer.vae.shape)
+        side = self.tokenizer.spatial_compression_factor
+        skipped = plain(1, side, side) - self._trace(1, Size(side, side), 1)[1]  # for each latent pixel
+        return plain(frames, size.height, size.width) - skipped * (math.prod(size) // side**2)
 
     def trace(self, samples: Pack, ranks: int) -> tuple[Stretch, int]:
         """One call of the encoder on the micro-batch's bulkiest shape, and its FLOPs. `ranks` share the clips."""

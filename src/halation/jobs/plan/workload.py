@@ -1,5 +1,6 @@
 """The samples that a run would draw, and how it would share them out."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -63,6 +64,11 @@ def packs_of(steps: list[Step]) -> Iterator[Pack]:
 
 def tokens_of(samples: Pack) -> int:
     return sum(drawn.cost.tokens for drawn in samples)
+
+
+def pixel_bytes(samples: Pack) -> int:
+    """In float32."""
+    return sum(3 * 4 * drawn.sample.frames * math.prod(drawn.sample.size) for drawn in samples)
 
 
 def cost_of(samples: Pack) -> int:
