@@ -1,5 +1,5 @@
 # DiT-B/2 at 256x256 on the published Wan 2.1 tokenizer, for one GPU:
-#   halation train examples/dit_b_wan21.yaml data.path=FOLDER_OF_CLASS_FOLDERS
+#   halation train examples/dit_b_wan21.yaml data.path=/data/pictures
 job: {path_local: runs/dit_b_wan21}
 data: {path: "???", size: 256x256, global_batch_size: 256, num_workers: 8}
 tokenizer: {path: Wan-AI/Wan2.1-T2V-1.3B-Diffusers}

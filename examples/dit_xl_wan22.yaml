@@ -1,5 +1,5 @@
 # DiT-XL/2 at 512x512 on the published Wan 2.2 tokenizer, for one large GPU:
-#   halation train examples/dit_xl_wan22.yaml data.path=FOLDER_OF_CLASS_FOLDERS
+#   halation train examples/dit_xl_wan22.yaml data.path=/data/pictures
 job: {path_local: runs/dit_xl_wan22}
 data: {path: "???", size: 512x512, global_batch_size: 256, num_workers: 8}
 tokenizer: {path: Wan-AI/Wan2.2-TI2V-5B-Diffusers}

@@ -1,7 +1,7 @@
 # A robot policy and world model on a CPU, from DROID episodes in LeRobot's layout. Fit the tokenizer first:
-#   halation fit-tokenizer DROID --out runs/droid-tokenizer --size 48x24 --fps 5
-#   halation train examples/mot_droid.yaml data.path=DROID
-#   halation sample runs/droid --task policy --input first_frame.png --cfg-scale 1 --out runs/droid/more
+#   halation fit-tokenizer /data/droid --out runs/droid-tokenizer --size 48x24 --fps 5
+#   halation train examples/mot_droid.yaml data.path=/data/droid
+#   halation sample runs/droid --task policy --input /data/frame.png --cfg-scale 1 --out runs/droid/more
 job: {path_local: runs/droid}
 data:
   path: "???"

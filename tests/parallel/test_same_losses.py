@@ -1,6 +1,7 @@
 """Runs on real processes against the same runs on one. A launch is slow, so each does many runs."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -37,7 +38,14 @@ LAYOUTS = {
 
 
 class Held(Callback):
-    """The values that this rank holds of the weights, the optimizer's state and the averages."""
+    """The values that this rank holds of the weights, the optimizer's state and the averages, and each step's FLOPs."""
+
+    def on_train_start(self, model, iteration):
+        self.flops = [0] * 4
+
+    def on_training_step_batch_end(self, model, data_batch, output_batch, loss, iteration):
+        work = output_batch["work"]
+        self.flops[iteration] += work.forward_flops + work.backward_flops + work.recomputed_flops + work.vae_flops
 
     def on_train_end(self, model, iteration):
         parts = self.trainer._state.tensors()
@@ -49,7 +57,7 @@ def train_each(jobs):
     held = {}
     for name, (config, overrides) in jobs.items():
         halation.train(config, overrides, [callback := Held()])
-        held[name] = callback.values
+        held[name] = SimpleNamespace(values=callback.values, flops=callback.flops)
     return held
 
 
@@ -70,7 +78,7 @@ def alone(job):
     return train_each({model: job(model, "alone") for model in MODELS})
 
 
-@pytest.fixture(scope="module", params=[2, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=[pytest.param(ranks, marks=pytest.mark.slow) for ranks in LAYOUTS])
 def together(request, job, alone):
     layouts = LAYOUTS[request.param]
     jobs = {(model, name): job(model, name, *layout) for model in MODELS for name, layout in layouts.items()}
@@ -110,8 +118,8 @@ def test_memory_falls_with_the_shards(alone, together, model):
     ranks, held = together
     for name in LAYOUTS[ranks]:
         shards = {"replicated": 1, "hybrid": 2}.get(name, ranks)
-        for part, whole in alone[model].items():
-            assert max(mine[model, name][part] for mine in held) == pytest.approx(whole / shards, rel=0.05)
+        for part, whole in alone[model].values.items():
+            assert max(mine[model, name].values[part] for mine in held) == pytest.approx(whole / shards, rel=0.05)
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -119,14 +127,9 @@ def test_the_ranks_flops_add_up_to_those_of_one_process(job, together, model):
     ranks, expected = together[0], metric(job.root / model / "alone", "mfu/avg_flops_per_step")[4]
     for name in LAYOUTS[ranks]:
         assert ranks * metric(job.root / model / name, "mfu/avg_flops_per_step")[4] == pytest.approx(expected, rel=1e-3)
-    if (model, ranks) == ("dense", 2):  # Unlike clips cannot be shared out evenly, and a sequence group's tokens can.
-        assert (
-            metric(job.root / model / "sharded", "mfu/imbalance")[4]
-            > metric(job.root / model / "ring", "mfu/imbalance")[4]
-            > 1
-        )
-    elif model == "dit":
-        assert metric(job.root / model / name, "mfu/imbalance")[4] == 1
+        done = torch.tensor([mine[model, name].flops for mine in together[1]], dtype=torch.float64)
+        imbalance = float(done.amax(0).sum() / done.mean(0).sum())
+        assert metric(job.root / model / name, "mfu/imbalance")[4] == pytest.approx(imbalance)
 
 
 class Spoil(Callback):

@@ -8,8 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from builders import assert_close_losses, saved_steps
+from builders import assert_close_losses, invoke, saved_steps
 from media.samples import cut
+
+from halation import read_clip
 
 pytestmark = pytest.mark.slow
 
@@ -86,6 +88,10 @@ def test_sigterm_to_one_rank_saves_all_and_a_damaged_shard_is_passed_over(config
     assert resumed.returncode == 0 and resumed.stdout == f"The run is in {run}\n"
     assert "step_000000005/model.00001.safetensors" in resumed.stderr and "Resuming from step 3" in resumed.stderr
     assert_close_losses(run, finished_run, 1e-4)
+    options = ("sample", run, "--num", 1, "--num-steps", 2, "--out")
+    assert finish(start(*options, tmp_path / "two")).stdout == f"Wrote 3 pictures to {tmp_path}/two\n"
+    invoke(*options, tmp_path / "one")
+    assert abs(read_clip(tmp_path / "one/2_0.png").astype(int) - read_clip(tmp_path / "two/2_0.png")).max() <= 1
 
 
 def test_an_error_on_one_rank_ends_the_other_node_with_it(config_path, run, tmp_path):
@@ -98,7 +104,7 @@ def test_an_error_on_one_rank_ends_the_other_node_with_it(config_path, run, tmp_
 def test_heads_that_the_ranks_cannot_share_are_refused(config_path, run):
     overrides = (f"job.path_local={run}", "model.num_heads=1", "parallel.sequence_parallel_size=2")
     refused = finish(start("train", config_path, *overrides))
-    assert refused.returncode and "the model's 1 heads; use one of 1" in refused.stderr and not run.exists()
+    assert refused.returncode and "the model's 1 attention heads; use one of 1" in refused.stderr and not run.exists()
 
 
 def test_a_script_can_train_twice(config_path, run, tmp_path):

@@ -28,17 +28,21 @@ def sample(
     tokenizer: Annotated[str | None, Option(help="The run's tokenizer, if it has moved.")] = None,
     base: Annotated[str | None, Option(help="The model that the run started from, if it has moved.")] = None,
 ) -> None:
-    """Write pictures, video or actions from a run's newest checkpoint."""
+    """Write pictures, video or actions from a run's newest checkpoint. Under torchrun the model is sharded."""
     try:
         ids = None if class_ids is None else [int(part) for part in class_ids.split(",")]
     except ValueError:
         raise HalationError(f"--class-ids takes numbers with commas between, such as 0,1, not {class_ids!r}") from None
     from halation.jobs.sample import sample_run
     from halation.jobs.sample_clips import Request
-    from halation.jobs.saved import load_model
+    from halation.jobs.saved import open_saved
+    from halation.parallel.world import joined
 
     request = Request(
         task and task.replace("-", "_"), prompt, source, actions, parse_size(size) if size else None, frames, fps
     )
-    made = sample_run(load_model(run, tokenizer, ema, base), out, ids, request, num, cfg_scale, num_steps, seed)
-    print(f"Wrote {made} to {out}")
+    with joined() as world:
+        model = open_saved(run, tokenizer, base).load(ema, world=world)
+        made = sample_run(model, out, ids, request, num, cfg_scale, num_steps, seed)
+    if world.rank == 0:
+        print(f"Wrote {made} to {out}")

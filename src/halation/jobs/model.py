@@ -38,9 +38,9 @@ def build_model(config: Config, facts: DataFacts, tokenizer: WanTokenizer) -> Di
 
 def prepare_for_training(model: DiffusionModel, config: Config, layout: Layout) -> None:
     """Apply checkpointing, compile and sharding, and allocate the weights, which are left for the caller to fill."""
-    model.check_sequence_parallel(layout.sequence.size)
+    model.check_sequence_parallel(layout.sequence.size, layout.world.size)
     model.sequence = layout.sequence
-    blocks = list(model.network.get_submodule("blocks").children())
+    blocks = model.blocks
     checkpoint_blocks(blocks, config.model.activation_checkpointing)
     if config.trainer.compile:
         require_compiler(model.device, "trainer.compile")

@@ -12,7 +12,7 @@ from halation.media import write_png
 from halation.models.base import DiffusionModel
 from halation.models.dit import DiTModel
 from halation.models.text_model import TextModel
-from halation.terminal import progress
+from halation.terminal import is_first_rank, progress
 
 _PIXELS_PER_BATCH = 2**18
 
@@ -55,6 +55,7 @@ def write_samples(
             seeds = [derive_seed(seed, *name) for name in batch]
             images = model.generate_image([class_id for class_id, _ in batch], num_steps, cfg_scale, seeds)
             for (class_id, k), picture in zip(batch, to_pictures(images), strict=True):
-                write_png(out / f"{class_id}_{k}.png", picture)
+                if is_first_rank():
+                    write_png(out / f"{class_id}_{k}.png", picture)
                 advance()
     return len(wanted)

@@ -1,6 +1,7 @@
 """Video, pictures, sound and actions from a model that takes text."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,9 +15,9 @@ from halation.errors import HalationError
 from halation.geometry import Size, check_frames, trim_frames
 from halation.media import read_clip, write_mp4, write_png
 from halation.models.mot import TASKS
-from halation.models.text_model import TextModel
+from halation.models.text_model import Generated, TextModel
 from halation.sections import suggest
-from halation.terminal import progress
+from halation.terminal import is_first_rank, progress
 
 
 @dataclass(frozen=True)
@@ -36,13 +37,13 @@ def write_clips(
     model: TextModel, request: Request, out: Path, num: int, cfg_scale: float, num_steps: int, seed: int
 ) -> list[Path]:
     """Write `<k>.mp4` or `<k>.png`, and `<k>.json` for actions. A sample's noise depends on the seed and k alone."""
-    facts, task = model.facts, request.task or _implied_task(request, model.facts.frames)
+    task = request.task or _implied_task(request, model.facts.frames)
     if request.prompt is None and model.needs_captions:
         raise HalationError('this model makes video and pictures from text; add --prompt "..."')
     _check_inputs(request, task)
     pixels = _read_pixels(request, task, model) if request.source else None
     actions = _read_actions(request.actions).to(model.device) if request.actions else None
-    written = []
+    written: list[Path] = []
     with progress("Sampling", num) as advance:
         for k in range(num):
             made = model.generate(
@@ -57,20 +58,25 @@ def write_clips(
                 cfg_scale=cfg_scale,
                 seed=derive_seed(seed, k),
             )
-            if made.pixels is not None and made.pixels.shape[1] == 1:
-                written.append(out / f"{k}.png")
-                write_png(written[-1], to_frames(made.pixels)[0])
-            elif made.pixels is not None:
-                written.append(out / f"{k}.mp4")
-                sound = None if made.sound is None else made.sound.cpu().numpy()
-                rate = model.sound_format.rate if model.sound_format else 0
-                write_mp4(written[-1], to_frames(made.pixels), made.fps, sound, rate)
-            if made.actions is not None:
-                written.append(out / f"{k}.json")
-                content = {"names": facts.action_names, "fps": facts.action_fps, "actions": made.actions.tolist()}
-                files.write_text(written[-1], json.dumps(content) + "\n")
+            if is_first_rank():
+                written += _write(made, model, out / str(k))
             advance()
     return written
+
+
+def _write(made: Generated, model: TextModel, stem: Path) -> Iterator[Path]:
+    if made.pixels is not None and made.pixels.shape[1] == 1:
+        write_png(path := stem.with_suffix(".png"), to_frames(made.pixels)[0])
+        yield path
+    elif made.pixels is not None:
+        sound = None if made.sound is None else made.sound.cpu().numpy()
+        rate = model.sound_format.rate if model.sound_format else 0
+        write_mp4(path := stem.with_suffix(".mp4"), to_frames(made.pixels), made.fps, sound, rate)
+        yield path
+    if made.actions is not None:
+        content = {"names": model.facts.action_names, "fps": model.facts.action_fps, "actions": made.actions.tolist()}
+        files.write_text(path := stem.with_suffix(".json"), json.dumps(content) + "\n")
+        yield path
 
 
 def _implied_task(request: Request, trained_frames: int) -> str:

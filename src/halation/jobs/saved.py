@@ -18,7 +18,9 @@ from halation.models.base import DiffusionModel
 from halation.models.mot import MoTConfig
 from halation.models.mot.language_model import LanguageModel
 from halation.models.pipeline import Pipeline, StoredWeights
-from halation.parallel.sharding import fill
+from halation.parallel.layout import ParallelConfig, lay_out
+from halation.parallel.sharding import fill, shard
+from halation.parallel.world import World
 from halation.sections import validate
 from halation.tokenizer import WanTokenizer, load_tokenizer
 from halation.training.checkpoints import Checkpoint, Checkpoints
@@ -49,8 +51,8 @@ class Saved:
     identity: dict[str, Any]
     checkpoint: Checkpoint | None  # None for an export
 
-    def load(self, ema: bool = True, exact: bool = False) -> DiffusionModel:
-        """`exact` puts it on the CPU in float32, so that no stored weight is rounded."""
+    def load(self, ema: bool = True, exact: bool = False, world: World | None = None) -> DiffusionModel:
+        """`exact` puts it on the CPU in float32, so that no stored weight is rounded. A `world` shards it."""
         config = self.config
         if not ema and not self.checkpoint and read_record(self.path).ema:
             raise HalationError(f"{self.path} holds only averaged weights; export its run again with --no-ema")
@@ -58,6 +60,8 @@ class Saved:
             config = config.model_copy(update={"trainer": config.trainer.model_copy(update={"precision": "float32"})})
         self._check_base()
         model = build_model(config, self.facts, self._tokenizer(exact))
+        if world and (mesh := lay_out(ParallelConfig(), world, model.device).mesh):
+            shard(model.network, model.blocks, mesh, model.precision)
         model.network.to_empty(device=model.device)
         if config.trains_adapters or (config.pretrained and not self.checkpoint):
             fill(model.network, model.initial_weights(config.job.seed))

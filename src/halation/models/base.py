@@ -1,5 +1,6 @@
 """What the trainer and the callbacks need of a model."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -9,8 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from halation.data.batch import Batch, Clips, Cost, SampleShape, SoundFormat
+from halation.errors import HalationError
 from halation.flops import Work
 from halation.models.ema import EMA
+from halation.parallel.layout import divisors
 from halation.parallel.sequence import SequenceGroup
 from halation.tokenizer import WanTokenizer
 
@@ -54,9 +57,21 @@ class DiffusionModel(nn.Module, ABC):
     def initial_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
         """Each entry of the network's state, whole and on the CPU, one at a time."""
 
+    @property
+    def blocks(self) -> list[nn.Module]:
+        return list(self.network.get_submodule("blocks").children())
+
+    @property
     @abstractmethod
-    def check_sequence_parallel(self, size: int) -> None:
-        """Raise `HalationError`, with the sizes that would fit, unless so many ranks can share the heads."""
+    def attention_heads(self) -> int: ...
+
+    def check_sequence_parallel(self, size: int, ranks: int = 0) -> None:
+        """Refuse a group that cannot share the heads, with the sizes that suit both them and the job's `ranks`."""
+        if (heads := self.attention_heads) % size:
+            raise HalationError(
+                f"parallel.sequence_parallel_size is {size}, which does not divide the model's {heads} attention "
+                f"heads; use one of {divisors(math.gcd(heads, ranks))}"
+            )
 
     def run_network(self, *inputs: Any) -> Any:
         """In the run's precision. Outside training it is never compiled, so sampling cannot alter training's graphs."""

@@ -53,7 +53,7 @@ def check_fit(config: ParallelConfig, ranks: int, batch_size: int, accumulation:
         if ranks % (size := getattr(config, key) or 1):
             raise HalationError(
                 f"parallel.{key} is {size}, which does not divide the world size {ranks}; use one of "
-                f"{divisors(ranks)}, or start a multiple of {size} processes with torchrun"
+                f"{divisors(ranks)}{' that divides the heads too' * (key != 'shard_size')}, or start a multiple of {size} processes with torchrun"
             )
     groups = ranks // config.sequence_parallel_size
     if batch_size % groups:

@@ -46,12 +46,16 @@ def own_rows(tensor: Tensor) -> range:
     return range(len(tensor))[mesh.get_local_rank(mesh.ndim - 1) * each :][:each]
 
 
+def take_rows(target: Tensor, value: Tensor) -> None:
+    rows = own_rows(target)
+    local(target).copy_(value[rows.start : rows.stop])
+
+
 def fill(network: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> None:
     """Take this rank's rows of each whole tensor, one tensor at a time."""
     targets = network.state_dict()
     for name, value in weights:
-        rows = own_rows(target := targets.pop(name))
-        local(target).copy_(value[rows.start : rows.stop])
+        take_rows(targets.pop(name), value)
     assert not targets, f"no initial value for {list(targets)}"
 
 

@@ -2,7 +2,6 @@ from functools import cache
 
 import pytest
 import torch
-from jobs.test_mot import robot  # noqa: F401  (a fixture)
 from models.mot.pipelines import write_cosmos3_pipeline
 from wan_pipelines import write_wan_pipeline
 

@@ -69,6 +69,8 @@ def test_a_group_that_does_not_divide_the_heads_is_refused_with_those_that_do(bu
     model.check_sequence_parallel(3)
     with pytest.raises(HalationError, match=r"is 4, .* 6 attention heads; use one of 1, 2, 3, 6"):
         model.check_sequence_parallel(4)
+    with pytest.raises(HalationError, match=r"use one of 1, 2$"):
+        model.check_sequence_parallel(4, ranks=8)
 
 
 if __name__ == "__main__":

@@ -117,7 +117,7 @@ def test_a_pipeline_that_we_cannot_train_is_refused(wan21, tmp_path, file, chang
 def test_settings_that_the_model_cannot_take_are_refused(wan21):
     with pytest.raises(HalationError, match=r"model\.image_to_video=0\.5 needs .* takes text alone"):
         on_meta(wan21, image_to_video=0.5)
-    with pytest.raises(HalationError, match=r"the 2 heads of .* use one of 1, 2"):
+    with pytest.raises(HalationError, match=r"2 attention heads; use one of 1, 2"):
         on_meta(wan21).check_sequence_parallel(4)
 
 

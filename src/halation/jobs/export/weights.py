@@ -19,6 +19,7 @@ from halation.models.mot import MoTModel
 from halation.models.mot.published import published_name
 from halation.models.pipeline import StoredWeights
 from halation.models.wan.comparison import ADAPTER_FILE
+from halation.parallel.sharding import take_rows
 from halation.terminal import progress
 
 HEADS_FILE = "heads.safetensors"  # what a LoRA run trained whole
@@ -131,7 +132,7 @@ def read_adapter(model: DiffusionModel, folder: Path) -> None:
         if {name: value.shape for name, value in stored.items()} != {name: t.shape for name, t in targets.items()}:
             raise HalationError(f"{folder / file} does not fit the config beside it; export the run again")
         for name, target in targets.items():
-            target.copy_(stored[name])
+            take_rows(target, stored[name])
 
 
 def save(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:

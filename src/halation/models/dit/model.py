@@ -16,7 +16,6 @@ from halation.models import flow
 from halation.models.base import DiffusionModel, StepOutput
 from halation.models.dit.config import DiTConfig
 from halation.models.dit.network import DiT, Group, from_patches, initial_value, to_patches
-from halation.parallel.layout import divisors
 from halation.parallel.sequence import SequenceGroup
 from halation.tokenizer import WanTokenizer
 
@@ -46,12 +45,9 @@ class DiTModel(DiffusionModel):
         for name, value in self.network.state_dict().items():
             yield name, initial_value(name, value.shape, generator)
 
-    def check_sequence_parallel(self, size: int) -> None:
-        if (heads := self.shape.num_heads) % size:
-            raise HalationError(
-                f"parallel.sequence_parallel_size is {size}, which does not divide the model's {heads} heads; "
-                f"use one of {divisors(heads)}"
-            )
+    @property
+    def attention_heads(self) -> int:
+        return self.shape.num_heads
 
     def training_step(self, batch: Batch, latents: Clips) -> StepOutput:
         order, groups, targets, work = [], [], [], Work()

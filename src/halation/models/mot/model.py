@@ -87,13 +87,9 @@ class MoTModel(TextModel):
         facts = self.facts
         self.encoder.text_ids(name, Prompt(prompt, facts.size, facts.frames, facts.fps, has_actions=False))
 
-    def check_sequence_parallel(self, size: int) -> None:
-        if (heads := self.shape.num_attention_heads) % size:
-            fitting = ", ".join(str(ranks) for ranks in range(1, heads + 1) if heads % ranks == 0)
-            raise HalationError(
-                f"parallel.sequence_parallel_size is {size}, which does not divide the model's {heads} attention "
-                f"heads; use one of {fitting}"
-            )
+    @property
+    def attention_heads(self) -> int:
+        return self.shape.num_attention_heads
 
     def cost(self, sample: SampleShape) -> Cost:
         """The most that any task and caption dropout can make of the sample."""

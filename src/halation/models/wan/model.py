@@ -25,7 +25,6 @@ from halation.models.wan.embeddings import TextEmbeddings
 from halation.models.wan.network import TIMESTEPS, build_network, scheduler_shift, shape_of
 from halation.models.wan.sequence import TokenSplitter
 from halation.models.wan.text_encoder import TextEncoder
-from halation.parallel.layout import divisors
 from halation.parallel.sequence import SequenceGroup
 from halation.parallel.world import World
 from halation.tokenizer import WanTokenizer
@@ -60,12 +59,9 @@ class WanModel(TextModel):
         stored.check_fit({plain_name(name): value.shape for name, value in state.items() if not is_adapter(name)})
         return with_adapters(self.network, stored.items(), seed)
 
-    def check_sequence_parallel(self, size: int) -> None:
-        if (heads := self.network.config.num_attention_heads) % size:
-            raise HalationError(
-                f"parallel.sequence_parallel_size is {size}, which does not divide the {heads} heads of "
-                f"{self.config.pretrained}; use one of {divisors(heads)}"
-            )
+    @property
+    def attention_heads(self) -> int:
+        return self.network.config.num_attention_heads
 
     def expect_prompt(self, name: str, prompt: str) -> None:
         self.text.expect(name, prompt)

@@ -1,0 +1,119 @@
+"""The command reference is written from the code (`python tests/test_manual.py`), and the manual's commands are run."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import typer
+
+from halation.cli import app
+
+ROOT = Path(__file__).parents[1]
+
+
+def command_reference():
+    lines = [
+        "# Commands",
+        "",
+        "`halation` and `python -m halation` are the same program. A mistake in the input gives exit status 2 and a message",
+        "on standard error. With `--json`, standard output is JSON alone.",
+    ]
+    for name, command in typer.main.get_command(app).commands.items():
+        lines += [
+            "",
+            f"## `halation {name}`",
+            "",
+            " ".join(command.help.split()),
+            "",
+            "| | Default | |",
+            "|---|---|---|",
+        ]
+        for option in command.params:
+            is_flag = option.opts[0].startswith("-")
+            names = " / ".join(option.opts + option.secondary_opts) if is_flag else option.name.upper()
+            default = "required" if option.required else "" if option.default is None else f"`{option.default}`"
+            lines.append(f"| `{names}` | {default} | {option.help or ''} |")
+    return "\n".join(lines) + "\n"
+
+
+def test_the_command_reference_is_that_of_the_code():
+    assert (ROOT / "docs/commands.md").read_text() == command_reference()
+
+
+def shown_commands(page):
+    text = re.sub(r"\\\n\s*", "", page.read_text())
+    return [shlex.split(line, comments=True) for line in re.findall(r"^(?:#   |\$ )?halation (.*)", text, re.MULTILINE)]
+
+
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*"))]
+    if shown_commands(page)
+]
+
+
+def shrunk(name, first=None, *_):
+    """What is added to a command, so that it takes a moment."""
+    if name in ("train", "plan"):
+        is_dit = "kind: dit" in Path(first).read_text()
+        sizes = ["model.depth=1", "model.hidden_size=32", "model.num_heads=2"] if is_dit else ["data.frames=5"]
+        return [
+            *sizes,
+            "data.size=32x32",
+            "data.global_batch_size=8",
+            "trainer.max_iter=2",
+            "trainer.compile=false",
+            "trainer.grad_accum_iter=1",
+            "data.windows=1",
+            "data.num_workers=0",
+        ]
+    return {
+        "fit-tokenizer": ["--steps", 1, "--width", 4, "--batch-size", 2, "--frames", 5],
+        "encode": ["--size", "32x32"],
+        "sample": ["--num-steps", 2],
+        "eval": ["--num-steps", 2, "--num", 4],
+    }.get(name, [])
+
+
+@pytest.fixture(scope="module")
+def stand_ins(tmp_path_factory, clips):
+    """A working directory with a small folder under each name that the manual uses, Hugging Face ids included."""
+    from builders import write_class_folders
+    from models.mot.pipelines import write_cosmos3_pipeline
+    from transformers import Dinov2Config, Dinov2Model
+    from wan_pipelines import write_wan_pipeline
+
+    root = tmp_path_factory.mktemp("manual")
+    shutil.copytree(ROOT / "examples", root / "examples")
+    shutil.copytree(clips, root / "data/clips")
+    shutil.copy(clips / "still.png", root / "data/frame.png")
+    for folder in ("data/pictures", "usr/share/datasets/fashion-mnist"):
+        write_class_folders(root / folder, "0123456789", each=2)
+    write_wan_pipeline(root / "Wan-AI/Wan2.1-T2V-1.3B-Diffusers", "2.1")
+    write_wan_pipeline(root / "Wan-AI/Wan2.2-TI2V-5B-Diffusers", "2.2")
+    write_cosmos3_pipeline(root / "nvidia/Cosmos3-Nano")
+    features = Dinov2Config(hidden_size=32, num_hidden_layers=1, num_attention_heads=2, image_size=28)
+    Dinov2Model(features).save_pretrained(root / "facebook/dinov2-small")
+    fashion = root / "examples/fashion_mnist.yaml"
+    fashion.write_text(fashion.read_text().replace("/usr/", "usr/"))
+    return root
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_commands_that_a_page_shows_work(page, stand_ins, shared, tmp_path, monkeypatch):
+    from builders import invoke
+
+    monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "work"))
+    Path("data/droid").symlink_to(shared / "data/droid")
+    # A page may show the use of a run before the making of it, or take the run from the guide.
+    before = {"export.md": shown_commands(ROOT / "examples/wan21_1.3b_lora.yaml")}.get(page.name, [])
+    for command in before + sorted(shown_commands(page), key=lambda words: words[0] in ("eval", "report")):
+        words = [re.sub(r"(^|=)/(data|usr)/", r"\1\2/", word) for word in command]
+        assert invoke(*words, *shrunk(*words))
+
+
+if __name__ == "__main__":
+    (ROOT / "docs/commands.md").write_text(command_reference())
