@@ -17,8 +17,8 @@ def command_reference():
     lines = [
         "# Commands",
         "",
-        "`halation` and `python -m halation` are the same program. A mistake in the input gives exit status 2 and a message",
-        "on standard error. With `--json`, standard output is JSON alone.",
+        "`halation` and `python -m halation` are the same program. A mistake in the input gives exit status 2 and a",
+        "message on standard error. With `--json`, standard output is JSON alone.",
     ]
     for name, command in typer.main.get_command(app).commands.items():
         lines += [

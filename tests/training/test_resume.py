@@ -20,6 +20,11 @@ def test_a_finished_run_extends_exactly_and_may_move(train, finished_run, pictur
     assert_same_run(moved, finished_run)
 
 
+def test_a_run_of_no_steps_saves_its_initial_weights(train, finished_run):
+    assert saved_steps(train("trainer.max_iter=0")) == [0]
+    assert_same_run(train(), finished_run)
+
+
 def test_a_run_with_nothing_left_to_do_is_left_alone(train, caplog):
     before = contents(run := train("trainer.max_iter=3"))
     train("trainer.max_iter=2")

@@ -91,7 +91,7 @@ class Batches:
 
     def _jobs(self, slots: list[Slot]) -> list[Job]:
         share = self._sharing
-        costs = [self._costs[slot.index] for slot in slots]
+        costs = [self._costs[slot.sample] for slot in slots]
         packs = pack(costs, share.ranks, share.micro_batches, share.token_budget)[share.rank]
         return [Job([slots[place] for place in places], places is packs[-1]) for places in packs]
 

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 class Slot(NamedTuple):
     """One place in a micro-batch."""
 
-    index: int  # of the sample that was drawn for it
+    sample: int  # the index of the one that was drawn for it
     seed: int
     counts: bool = True  # A filler that keeps the ranks in step does not.
     attempt: int = 0  # how many samples have proved unreadable in this place
@@ -93,7 +93,7 @@ class Loader(data.Dataset):
 
     def _first_readable(self, slot: Slot, place: int, places: int) -> _Item | None:
         for attempt in range(slot.attempt, MAX_BAD_IN_A_ROW):
-            index = self._stand_in(slot, attempt) if attempt else slot.index
+            index = self._stand_in(slot, attempt) if attempt else slot.sample
             try:
                 return self._read(slot._replace(attempt=attempt), index, place, places)
             except HalationError as error:
@@ -102,7 +102,7 @@ class Loader(data.Dataset):
 
     def _stand_in(self, slot: Slot, attempt: int) -> int:
         """The seed picks it, so every run and every rank picks the same. One of the same shape costs the same."""
-        drawn = self._dataset.samples[slot.index]
+        drawn = self._dataset.samples[slot.sample]
         alike = self._alike.get((drawn.size, drawn.frames), self._spares)
         choices = alike if len(alike) > 1 and attempt <= MAX_BAD_IN_A_ROW // 2 else self._spares
         return int(np.random.default_rng([slot.seed, attempt - 1]).choice(choices))

@@ -44,7 +44,8 @@ def by_shape(clips: Clips) -> Iterator[tuple[list[int], Tensor]]:
 
 def encode_clips(tokenizer: WanTokenizer, clips: Clips) -> tuple[list[Tensor], int]:
     """Each clip's latents, and the FLOPs of them all."""
-    latents, flops = {}, 0
+    latents: dict[int, Tensor] = {}
+    flops = 0
     for places, pixels in by_shape(clips):
         encoded, spent = tokenizer.encode_and_count(pixels)
         latents.update(zip(places, encoded, strict=True))

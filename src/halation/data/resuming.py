@@ -14,7 +14,7 @@ _NAMES_SHOWN = 5
 
 def with_lost(samples: list[Sample], scan: Scan, framing: Framing, notices: list[Note]) -> list[Sample]:
     """`samples` in the run's order, with a place held for each one that is gone; unchanged if more has changed."""
-    present = defaultdict(deque[Sample])
+    present: dict[str, deque[Sample]] = defaultdict(deque)
     for sample in samples:
         present[scan.name(sample.record.source)].append(sample)
     kept, lost = [], []

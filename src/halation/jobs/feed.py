@@ -43,6 +43,12 @@ def open_data(config: Config, run: RunFolder, checkpoint: Checkpoint | None, wor
     )
 
 
+def sample_order(config: Config, dataset: Dataset) -> SampleOrder:
+    return SampleOrder(
+        len(dataset), config.data.held_out, config.data.global_batch_size, config.job.seed, dataset.groups
+    )
+
+
 class Feed:
     def __init__(
         self, config: Config, dataset: Dataset, order: SampleOrder, model: DiffusionModel, layout: Layout

@@ -19,7 +19,7 @@ from halation.errors import HalationError, first_line
 from halation.geometry import check_size
 from halation.jobs.callbacks import build_callbacks
 from halation.jobs.config import SOURCE_KEYS, ConfigSource, load_config, to_yaml
-from halation.jobs.feed import Feed, open_data
+from halation.jobs.feed import Feed, open_data, sample_order
 from halation.jobs.first_format import CONTENTS_KEY, contents_then
 from halation.jobs.model import build_model, build_tokenizer, prepare_for_training
 from halation.jobs.saved import base_fingerprint
@@ -62,14 +62,15 @@ def train(config_or_path: ConfigSource, overrides: Iterable[str] = (), callbacks
         if locked := leads and run.path.is_dir():
             stack.enter_context(run.locked())  # before this process takes memory that the holder needs
         checkpoints = Checkpoints(run.checkpoints, world)
-        state, feed, layout = _build(config, run, checkpoints.latest(), hooks, world)
+        checkpoint = checkpoints.latest()
+        state, feed, layout = _build(config, run, checkpoint, hooks, world)
         world.barrier()
         if leads and not locked:
             stack.enter_context(run.locked())
             if checkpoints.steps():
                 raise HalationError(f"another process has begun a run in {run.path}; the same command resumes it")
         run_id = _claim(run, world)
-        if state.iteration >= config.trainer.max_iter:
+        if checkpoint and state.iteration >= config.trainer.max_iter:
             if leads:
                 log.warning("%s is already at step %d; raise trainer.max_iter to go on.", run.path, state.iteration)
                 checkpoints.prune(config.trainer.keep_last)
@@ -96,9 +97,7 @@ def _build(
         pipeline.check_tokenizer(tokenizer, config.tokenizer.path)
     layout = lay_out(config.parallel, world, tokenizer.device)
     dataset = open_data(config, run, checkpoint, world)
-    order = SampleOrder(
-        len(dataset), config.data.held_out, config.data.global_batch_size, config.job.seed, dataset.groups
-    )
+    order = sample_order(config, dataset)
     identity, facts = _identity(config, tokenizer, dataset, order), gather_facts(dataset, order.training)
     if config.trains_adapters:  # The checkpoints do not hold the base.
         identity[BASE_KEY] = base_fingerprint(config)

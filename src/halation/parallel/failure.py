@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 import torch.distributed as dist
 
 from halation.errors import HalationError
-from halation.terminal import console
+from halation.terminal import console, printable
 
 _POLL_S = 0.5
 _TELLING_S = 5  # how long a failed rank waits for the others to read its error; it may be the store's host
@@ -42,9 +42,9 @@ def failing_together(rank: int, ranks: int, attempt: str) -> Iterator[None]:
         yield
     except Exception as error:
         cause = str(error) if isinstance(error, HalationError) else f"{type(error).__name__}: {error}"
-        mine = f"on rank {rank}: {cause}"
+        mine = printable(f"on rank {rank}: {cause}")
         with suppress(RuntimeError):
-            store.compare_set("error", "", mine.encode(errors="replace"))  # type: ignore[call-overload,unused-ignore]
+            store.compare_set("error", "", mine)
             deadline = time.monotonic() + _TELLING_S
             while store.add("readers", 0) < ranks and time.monotonic() < deadline:
                 time.sleep(_POLL_S / 10)

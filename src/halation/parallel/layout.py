@@ -51,9 +51,10 @@ def divisors(number: int) -> str:
 def check_fit(config: ParallelConfig, ranks: int, batch_size: int, accumulation: int) -> None:
     for key in ("sequence_parallel_size", "shard_size"):
         if ranks % (size := getattr(config, key) or 1):
+            also = "" if key == "shard_size" else " that divides the model's heads too"
             raise HalationError(
                 f"parallel.{key} is {size}, which does not divide the world size {ranks}; use one of "
-                f"{divisors(ranks)}{' that divides the heads too' * (key != 'shard_size')}, or start a multiple of {size} processes with torchrun"
+                f"{divisors(ranks)}{also}, or start a multiple of {size} processes with torchrun"
             )
     groups = ranks // config.sequence_parallel_size
     if batch_size % groups:

@@ -25,7 +25,7 @@ class JobConfig(Section):
 
 
 class TrainerConfig(Section):
-    max_iter: PositiveInt
+    max_iter: NonNegativeInt
     grad_accum_iter: PositiveInt = 1
     logging_iter: PositiveInt = 10
     validation_iter: NonNegativeInt = 1000  # 0 for never

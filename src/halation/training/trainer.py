@@ -111,6 +111,8 @@ class Trainer:
                 advance()
             if self._skipped_in_a_row and self._last_good is None:
                 raise self._diverged()
+            if settings.max_iter == 0:
+                self._saver.save(0, self._state.tensors(), self._state.record(), keep=None)
             self._save()
             self._saver.wait()
             self._call("on_train_end")

@@ -9,7 +9,7 @@ import torch
 from halation.data.dataset import Dataset
 from halation.data.order import SampleOrder
 from halation.errors import HalationError
-from halation.jobs.feed import Feed, open_data
+from halation.jobs.feed import Feed, open_data, sample_order
 from halation.jobs.first_format import CONTENTS_KEY, contents_then
 from halation.jobs.saved import Saved, open_saved
 from halation.models.base import DiffusionModel
@@ -64,9 +64,7 @@ def open_run(
         _check_same_data(saved.identity, dataset)
     except HalationError as error:
         raise HalationError(f"{error}\nIf the run's data has moved, name it with --data.") from error
-    order = SampleOrder(
-        len(dataset), config.data.held_out, config.data.global_batch_size, config.job.seed, dataset.groups
-    )
+    order = sample_order(config, dataset)
     return Subject(folder, saved.step, saved.load(ema), ema and config.ema.enabled, config, dataset, order)
 
 

@@ -60,7 +60,7 @@ class DiTModel(DiffusionModel):
             order += places
             groups.append(Group(noisy, sigma, batch["labels"][places].masked_fill(dropped, self.num_classes)))
             targets.append(to_patches(target, self.shape.patch_size))
-            work += self._work(*clean.shape[2:], len(places))
+            work += self._work(clean.shape[2], clean.shape[3], len(places))
         shares = [
             (velocity - target[:, self.sequence.own(target.shape[1])]).square().sum((1, 2)) / target[0].numel()
             for velocity, target in zip(self.run_network(groups, self.sequence), targets, strict=True)
