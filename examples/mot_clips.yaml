@@ -1,5 +1,5 @@
 # Text to video on a CPU: a small OmniMoT learns a handful of captioned clips by heart. Fit the tokenizer first:
-#   halation fit-tokenizer /data/clips --out runs/clips-tokenizer --size 32x24 --fps 8 --frames 17 --batch-size 34
+#   halation fit-tokenizer /data/clips --out runs/clips-tokenizer --size 32x24 --fps 8
 #   halation train examples/mot_clips.yaml data.path=/data/clips
 #   halation sample runs/clips --prompt "A caption of one of the clips" --out runs/clips/more
 job: {path_local: runs/clips}

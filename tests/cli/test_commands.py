@@ -82,7 +82,7 @@ def test_fitting_on_video_trains_the_temporal_taps_and_is_repeatable(tmp_path):
     (tmp_path / "clips").mkdir()
     write_video(tmp_path / "clips/ramp.mp4", ramp(12))
     for name in ("one", "two"):
-        invoke("fit-tokenizer", tmp_path / "clips", "--out", tmp_path / name, "--width", 4, "--steps", 3)
+        invoke("fit-tokenizer", tmp_path / "clips", "--out", tmp_path / name, "--width", 4, "--steps", 4)
     one, two = (load_tokenizer(tmp_path / name) for name in ("one", "two"))
     assert one.vae.encoder.conv_in.weight[:, :, 0].any() and one.fingerprint == two.fingerprint
 

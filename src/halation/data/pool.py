@@ -45,9 +45,9 @@ class ClipPool:
     def has_video(self) -> bool:
         return bool(self._videos)
 
-    def draw(self, pictures: int) -> Tensor:
-        """Pixels [B,3,T,H,W] with about `pictures` frames: video as often as the samples are videos, else stills."""
-        is_video = self._random.random() < len(self._videos) / len(self._clips)
+    def draw(self, pictures: int, stills: bool) -> Tensor:
+        """Pixels [B,3,T,H,W] with about `pictures` frames. Unless `stills`, video as often as the samples are."""
+        is_video = self._random.random() < len(self._videos) / len(self._clips) and not stills
         clips, frames = (self._videos, self._frames) if is_video else (self._clips, 1)
         windows = []
         for index in self._random.integers(len(clips), size=max(pictures // frames, 1)):

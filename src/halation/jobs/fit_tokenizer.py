@@ -54,12 +54,12 @@ def fit_tokenizer(
         tempfile.TemporaryFile(dir=out).close()
     pool = ClipPool(dataset, frames, seed)
     if not pool.has_video:
-        log.info("Fitting on single frames: this tokenizer will suit pictures, and not video.")
+        log.info("Fitting on single frames: this tokenizer will suit pictures, and lose a video's finer motion.")
 
     device = default_device()
 
-    def draw() -> torch.Tensor:
-        return pool.draw(batch_size).to(device)
+    def draw(stills: bool) -> torch.Tensor:
+        return pool.draw(batch_size, stills).to(device)
 
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.manual_seed(seed)

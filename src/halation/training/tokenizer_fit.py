@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from halation.errors import HalationError
 from halation.geometry import VAEShape
 from halation.terminal import progress
-from halation.tokenizer.layers import Attention, Conv, ResidualBlock
+from halation.tokenizer.layers import Attention, Conv, Downsample, ResidualBlock, Upsample
 from halation.tokenizer.stream import Plan, Step, chunk_lengths, stream
 from halation.tokenizer.vae import WanVAE
 from halation.training.optimizer import Optimizer, OptimizerConfig
 
 _KL_WEIGHT = 1e-3
 _FIRST_LOG_VARIANCE = -5.0  # At 0 the posterior's noise would drown the first steps' latents.
+_STILLS_SHARE = 0.75  # of the steps; after them, every other step may be of video
 _STATISTICS_BATCHES = 32
 
 
@@ -38,19 +39,27 @@ def new_vae(shape: VAEShape) -> WanVAE:
         for layer in vae.modules():
             if isinstance(layer, ResidualBlock | Attention):
                 nn.init.zeros_((layer.conv2 if isinstance(layer, ResidualBlock) else layer.proj).weight)
+            if isinstance(layer, Downsample | Upsample) and layer.time_conv:
+                # Keep a pair's last frame, or show a frame twice. Then what is learnt on stills holds for video too.
+                taps = layer.time_conv.weight[:, :, -1, 0, 0]
+                taps.copy_(torch.eye(taps.shape[1]).repeat(len(taps) // taps.shape[1], 1))
+                layer.time_conv.bias.zero_()
         vae.quant_conv.bias[shape.latent_channels :] = _FIRST_LOG_VARIANCE
     return vae.channels_last()
 
 
-def fit(vae: WanVAE, draw: Callable[[], Tensor], steps: int, lr: float) -> None:
-    """Minimise the squared and absolute errors of the pixels, with a light KL term that keeps the latents smooth."""
+def fit(vae: WanVAE, draw: Callable[[bool], Tensor], steps: int, lr: float) -> None:
+    """Minimise the squared and absolute errors of the pixels, with a light KL term that keeps the latents smooth.
+
+    `draw(stills)` gives a batch. Stills come first: they cost a third as much, and each frame is a different picture.
+    """
     schedule = OptimizerConfig(
         lr=lr, betas=(0.9, 0.95), warmup_steps=steps // 20, decay_steps=steps, final_lr_ratio=0.02
     )
     optimizer = Optimizer(vae, schedule)
     with progress("Fitting the tokenizer", steps) as advance:
         for step in range(1, steps + 1):
-            pixels = draw()
+            pixels = draw(step <= _STILLS_SHARE * steps or step % 2 == 1)
             mean, log_variance = _whole(vae.encode_step, pixels).chunk(2, dim=1)
             log_variance = log_variance.clamp(-30, 20)
             error = _whole(vae.decode_step, mean + (log_variance / 2).exp() * torch.randn_like(mean)) - pixels
@@ -63,10 +72,10 @@ def fit(vae: WanVAE, draw: Callable[[], Tensor], steps: int, lr: float) -> None:
 
 
 @torch.no_grad()
-def measure(vae: WanVAE, draw: Callable[[], Tensor]) -> Measured:
+def measure(vae: WanVAE, draw: Callable[[bool], Tensor]) -> Measured:
     channels, errors = [], []
     for _ in range(_STATISTICS_BATCHES):
-        pixels = draw()
+        pixels = draw(False)
         latents = _whole(vae.encode_step, pixels)[:, : vae.shape.latent_channels]
         channels.append(latents.transpose(0, 1).flatten(1))
         errors.append((_whole(vae.decode_step, latents).clamp(-1, 1) - pixels).square().mean())
