@@ -4,6 +4,7 @@ The run has trained on these clips, so this shows that text steers the video, an
 """
 
 import argparse
+import json
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +41,9 @@ def main():
         nearest, moments = min(windows[index], key=lambda window: distance(made, window)), [0, len(made) // 2, -1]
         rows.append([*made[moments], *nearest[moments]])
     print(f"\n{right} of {len(samples)} are nearest to their own clip.")
+    rows_logged = map(json.loads, (args.run / "metrics.jsonl").read_text().splitlines())
+    if waits := [row["time/data_wait"] for row in rows_logged if "time/data_wait" in row]:
+        print(f"Training waited for data {np.mean(waits):.1%} of the time.")
     if args.picture:
         write_png(args.picture, image_grid(np.array(rows)).repeat(2, 0).repeat(2, 1))
 
