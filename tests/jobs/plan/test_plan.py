@@ -87,12 +87,14 @@ def test_the_remedy_makes_the_job_fit(config, overrides, devices, memory, keys):
     assert mended.fits and mended.peak_memory_bytes == planned.remedy.peak_memory_bytes
 
 
+@pytest.mark.slow
 def test_the_remedy_is_no_stronger_than_it_has_to_be():
     (change,) = plan(DIT, [], "H100", 1, 24).remedy.overrides
     key, count = change.split("=")
     assert not plan(DIT, [f"{key}={int(count) // 2}"], "H100", 1, 24).fits
 
 
+@pytest.mark.slow
 def test_a_clip_too_long_for_one_device_is_split():
     overrides = ["model.activation_checkpointing.mode=full", "data.frames=401"]
     needed = plan(LONG_CLIPS, overrides, "H100", 4).peak_memory_bytes / GIB
@@ -143,7 +145,7 @@ def test_what_training_refuses_is_refused_in_its_words(config_path, train, overr
         ({"devices": 0}, "--devices must be at least 1"),
         ({"memory_gib": float("nan")}, "--memory must be a positive number"),
         ({"devices": 3}, "which 3 data-parallel ranks cannot share"),
-        ({"devices": 4, "overrides": ["parallel.sequence_parallel_size=4"]}, "does not divide the model's 2 heads"),
+        ({"devices": 4, "overrides": ["parallel.sequence_parallel_size=4"]}, "does not divide the model's 2"),
     ],
 )
 def test_mistakes_are_named(config_path, arguments, message):

@@ -1,17 +1,23 @@
 """What the busiest device holds at each moment that could be its fullest."""
 
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
+from halation.data.filling import _PIXELS_PER_CALL
 from halation.jobs.plan.job import Job, Variant
 from halation.jobs.plan.machine import GIB
 from halation.jobs.plan.network import Weight
 from halation.jobs.plan.text import text_encoder_bytes
-from halation.jobs.plan.tracing import Stretch
-from halation.jobs.plan.workload import pixel_bytes
+from halation.jobs.plan.tokenizer import windows_of
+from halation.jobs.plan.tracing import HEAP_LIMIT_BYTES, Stretch
+from halation.jobs.plan.workload import Pack, pixel_bytes
 
 GPU_CONTEXT_BYTES, GPU_COLLECTIVES_BYTES = 3 * GIB // 2, GIB
-GPU_SLACK, CPU_SLACK = 0.1, 0.25  # what an allocator holds beyond the tensors that come and go, as a share of them
+GPU_SLACK, CPU_SLACK = 0.1, 0.15  # what an allocator holds beyond the tensors that come and go, as a share of them
+# Holes in glibc's heap, fitted to measured runs: a share of what a forward pass frees among the tensors that it keeps,
+# and multiples of the blocks that FSDP gathers, on the heap and off it.
+_HOLES_OF_FREED, _HOLES_OF_SMALL_BLOCKS, _HOLES_OF_LARGE_BLOCKS = 0.4, 2.5, 0.5
 
 Parts = dict[str, int]  # bytes
 
@@ -29,7 +35,8 @@ def peak_memory(job: Job, variant: Variant, runtime_bytes: int) -> Peak:
     slack = CPU_SLACK if job.machine.is_cpu else GPU_SLACK
     peaks = []
     for moment, lasting, passing in _moments(job, variant):
-        parts = {"runtime": runtime_bytes, **lasting, **passing, "allocator": int(slack * sum(passing.values()))}
+        parts = {"runtime": runtime_bytes, **lasting, **passing}
+        parts["allocator"] = parts.pop("allocator", 0) + int(slack * sum(passing.values()))
         peaks.append(Peak(moment, {name: size for name, size in parts.items() if size}))
     return max(peaks, key=lambda peak: peak.total)
 
@@ -47,7 +54,13 @@ def _moments(job: Job, variant: Variant) -> Iterator[tuple[str, Parts, Parts]]:
     config, network, encoding, on_cpu = variant.config, variant.network, job.encoding, job.machine.is_cpu
     weights, trained = (bytes_of(network.weights, variant.shards, trained_only=only) for only in (False, True))
     ready = {"tokenizer": encoding.weight_bytes, "weights": weights, "ema": trained * config.ema.enabled}
-    state = ready | {"optimizer": 2 * trained}
+    if on_cpu and config.pretrained:
+        ready["mapped"] = _stored_bytes(config.pretrained) // variant.shards or weights
+    stretches = job.trace(variant, variant.heaviest)[0]
+    state = ready | {"optimizer": 2 * trained, "allocator": _heap_holes(variant, stretches) if on_cpu else 0}
+    saving = state | {"checkpoint": _saved_bytes(variant, state)} if on_cpu and _saves_in_background(variant) else state
+    if config.trainer.save_iter < config.trainer.max_iter:
+        state = saving
 
     bulkiest = variant.bulkiest
     accumulates = any(len(step[0]) > 1 for step in variant.steps)
@@ -55,26 +68,31 @@ def _moments(job: Job, variant: Variant) -> Iterator[tuple[str, Parts, Parts]]:
     pixels = 0 if config.data.cache else pixel_bytes(bulkiest) // variant.sequence_size
     # The trainer keeps the last good step's batch, with which it checks the weights before it saves them.
     held = {"pixels": 2 * pixels}
-    if on_cpu and config.trainer.save_iter < config.trainer.max_iter and _saves_in_background(variant):
-        held["checkpoint"] = _saved_bytes(variant, state)
 
     if on_cpu:
         yield "while the tokenizer is loaded", {"tokenizer": encoding.weight_bytes + 4 * encoding.parameters}, {}
     if size := text_encoder_bytes(network.model):
         yield "while captions are embedded", ready | {"text_encoder": size}, {}
     if config.data.cache:
-        longest = [max(bulkiest, key=lambda drawn: pixel_bytes([drawn]))]
-        working = {"pixels": pixel_bytes(longest), "encoding": encoding.trace(longest, 1)[0].peak}
+        group = _filled_at_once(job, bulkiest)
+        working = {"pixels": int(2.25 * pixel_bytes(group)), "encoding": encoding.peak_bytes(group, 1)}
         yield "while the cache is filled", ready, working
     else:
         # Bytes become floats in two steps, beside the micro-batch before.
         yield "while a batch is read", state, kept | held | {"pixels": int((3.25 + accumulates) * pixels)}
-        working = {"encoding": encoding.trace(bulkiest, variant.sequence_size)[0].peak}
+        working = {"encoding": encoding.peak_bytes(bulkiest, variant.sequence_size)}
         yield "while a batch is encoded", state, kept | held | working
-    for moment, passing in _passes(variant, job.trace(variant, variant.heaviest)[0], trained, accumulates):
+    for moment, passing in _passes(variant, stretches, trained, accumulates):
         yield moment, state, held | passing
-    if on_cpu and _saves_in_background(variant):
-        yield "while a checkpoint is saved", state, {"pixels": pixels, "checkpoint": _saved_bytes(variant, state)}
+    yield "while a checkpoint is saved", saving, {"pixels": pixels}
+
+
+def _filled_at_once(job: Job, samples: Pack) -> Pack:
+    """Filling a cache takes small clips in groups, and holds each as bytes, as floats, and stacked."""
+    longest = max(samples, key=lambda drawn: pixel_bytes([drawn]))
+    size, frames = shape = longest.sample.size, longest.sample.frames
+    alike = sum(windows_of(each) for each in job.dataset.samples if (each.size, each.frames) == shape)
+    return [longest] * min(-(-_PIXELS_PER_CALL // (frames * size.width * size.height)), alike, 64)
 
 
 def _passes(variant: Variant, stretches: list[Stretch], trained: int, accumulates: bool) -> Iterator[tuple[str, Parts]]:
@@ -101,6 +119,18 @@ def _gathered_bytes(variant: Variant, is_backward: bool) -> int:
     outer, block = network.outer_weights, max(set(network.block_weights), key=bytes_of)
     weights = bytes_of(outer) + (2 if variant.shards > 1 else 1) * network.gathered_bytes(block)
     return weights + is_backward * (bytes_of(outer, trained_only=True) + 2 * bytes_of(block, trained_only=True))
+
+
+def _heap_holes(variant: Variant, stretches: list[Stretch]) -> int:
+    holes = _HOLES_OF_FREED * sum(each.copies * each.recycled for each in stretches if not each.is_backward)
+    for size in map(variant.network.gathered_bytes, variant.network.block_weights if variant.shards > 1 else ()):
+        holes += size * (_HOLES_OF_SMALL_BLOCKS if size < HEAP_LIMIT_BYTES else _HOLES_OF_LARGE_BLOCKS)
+    return int(holes)
+
+
+def _stored_bytes(pretrained: str) -> int:
+    """The transformer's files stay mapped once they have been read. 0 for those that are not here."""
+    return sum(path.stat().st_size for path in Path(pretrained).glob("transformer/*.safetensors"))
 
 
 def _saves_in_background(variant: Variant) -> bool:

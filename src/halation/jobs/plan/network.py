@@ -1,5 +1,6 @@
 """A model's own training step, traced through one block of each kind."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -70,7 +71,8 @@ class Network:
         if sequence_size > 1:
             model.sequence = _ImaginedGroup(object(), 0, sequence_size, trace)  # type: ignore[arg-type]
         try:
-            with self._divided(trace), trace:
+            # Warnings of the kernels chosen would be about a CPU's.
+            with warnings.catch_warnings(action="ignore", category=UserWarning), self._divided(trace), trace:
                 output = model.training_step(*inputs)
                 trace.stretches.append(Stretch(is_backward=True))
                 output["sample_losses"].sum().backward()
@@ -161,7 +163,7 @@ class _Exchange(torch.autograd.Function):
         return _exchange(x, shape, group)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return _exchange(gradient, context.shape, context.group), None, None
 
 

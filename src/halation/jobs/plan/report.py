@@ -6,6 +6,7 @@ from dataclasses import dataclass
 _PART_NAMES = {
     "ema": "EMA",
     "text_encoder": "text encoder",
+    "mapped": "mapped files",
     "gathered": "gathered weights",
     "encoding": "tokenizer's work",
     "checkpoint": "checkpoint's copy",

@@ -25,7 +25,7 @@ LINK_REACHED = 0.7
 _LAUNCH_SECONDS = 1e-5
 _UPDATE_BYTES = 13 * 4  # for each weight: the norm reads 1 float, clipping moves 2, AdamW 7 and the EMA 3
 _PCIE_GB_S = 25
-_GLOO_COPIES = 8  # A byte that goes through a local socket takes about as long as so many copies of it.
+_GLOO_COPIES = 4  # A byte that goes through a local socket takes about as long as so many copies of it.
 
 _PROBE_SECONDS = 2.0  # for each list of operations
 _LONGEST_TIMED_SECONDS, _LARGEST_TIMED_BYTES = 0.25, 2**28

@@ -78,6 +78,7 @@ class Encoding:
         self.tokenizer.memory_budget = int(config.memory_budget_gib * GIB)
         self.parameters = sum(weight.numel() for weight in vae.parameters())
         self.weight_bytes = self.parameters * self.tokenizer.compute_dtype.itemsize
+        self._is_cpu = machine.is_cpu
         self._traces: dict[tuple[int, Size, int], tuple[Stretch, int]] = {}
 
     def flops(self, size: Size, frames: int) -> int:
@@ -89,10 +90,11 @@ class Encoding:
 
     def trace(self, samples: Pack, ranks: int) -> tuple[Stretch, int]:
         """One call of the encoder on the micro-batch's bulkiest shape, and its FLOPs. `ranks` share the clips."""
-        shapes = Counter((drawn.sample.size, drawn.sample.frames) for drawn in samples)
-        size, frames = max(shapes, key=lambda shape: shapes[shape] * math.prod(shape[0]) * shape[1])
-        at_once = self.tokenizer.choose_sizes(size, frames, decoding=False).clips
-        return self._trace(min(-(-shapes[size, frames] // ranks), at_once), size, min(frames, _TRACED_FRAMES))
+        return self._trace(*self._calls(samples, ranks)[0])
+
+    def peak_bytes(self, samples: Pack, ranks: int) -> int:
+        """On a CPU a lone clip may need more than a stack of them, so a few shapes are tried."""
+        return max(self._trace(*call)[0].peak for call in self._calls(samples, ranks)[: 3 if self._is_cpu else 1])
 
     def latent_bytes(self, sample: Sample) -> int:
         tokenizer = self.tokenizer
@@ -101,6 +103,14 @@ class Encoding:
 
     def cache_bytes(self, samples: Iterable[Sample]) -> int:
         return sum(_ENTRY_HEADER_BYTES + windows_of(sample) * self.latent_bytes(sample) for sample in samples)
+
+    def _calls(self, samples: Pack, ranks: int) -> list[tuple[int, Size, int]]:
+        """The clips at a time, size and frames of each shape, with the bulkiest first."""
+        calls, shapes = [], Counter((drawn.sample.size, drawn.sample.frames) for drawn in samples)
+        for size, frames in sorted(shapes, key=lambda shape: -shapes[shape] * math.prod(shape[0]) * shape[1]):
+            at_once = self.tokenizer.choose_sizes(size, frames, decoding=False).clips
+            calls.append((min(-(-shapes[size, frames] // ranks), at_once), size, min(frames, _TRACED_FRAMES)))
+        return calls
 
     def _trace(self, clips: int, size: Size, frames: int) -> tuple[Stretch, int]:
         if (key := (clips, size, frames)) not in self._traces:

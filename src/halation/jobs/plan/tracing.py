@@ -14,6 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from halation.jobs.plan.operations import Operation, describe, tensors_in
 
+HEAP_LIMIT_BYTES = 2**25  # glibc maps anything larger afresh, and gives it back when it is freed
+
 _FAKE = FakeTensorMode(allow_non_fake_inputs=True)
 _aten = torch.ops.aten
 
@@ -48,6 +50,7 @@ class Stretch:
     copies: int = 1
     growth: int = 0  # bytes held at its end, over those at its start
     peak: int = 0  # the most of that on the way
+    recycled: int = 0  # bytes that it frees of tensors which malloc would keep on its heap
     gradients: int = 0  # bytes that it adds to the weights' gradients, which `growth` leaves out
     exchanged: int = 0  # bytes that it sends to the other ranks of a sequence group
     is_backward: bool = False
@@ -89,17 +92,28 @@ class Trace(TorchDispatchMode):
         for storage in made:
             now.growth += storage.nbytes()
             self._watchers.append(weakref.finalize(storage, self._free, storage.nbytes()))
-        now.peak = max(now.peak, now.growth)
+        unfolded = _unfolded_bytes(args, result) if func is _aten.convolution.default else 0
+        now.peak = max(now.peak, now.growth + unfolded)
         if (made or (outputs and func._schema.is_mutable)) and "empty" not in func.name():
             now.operations[describe(func, args, kwargs, result)] += 1
 
     def _free(self, size: int) -> None:
-        self.stretches[-1].growth -= size
+        now = self.stretches[-1]
+        now.growth -= size
+        now.recycled += size if size < HEAP_LIMIT_BYTES else 0
 
 
 def _grouped_product(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     """PyTorch's own rule for its shape takes bfloat16 alone. Two matrices give a product for each group."""
     return hollow([*([len(ends)] if right.ndim == 2 else []), len(left), right.shape[-1]], left.dtype)
+
+
+def _unfolded_bytes(arguments: tuple[Any, ...], result: Tensor) -> int:
+    """For a small input, a CPU's conv copies out the patch behind every result."""
+    x, weight = arguments[:2]
+    if not x.is_cpu or not torch._C._select_conv_backend(*arguments).name.startswith("Slow"):
+        return 0
+    return result.nbytes * weight.numel() // len(weight) ** 2
 
 
 def all_operations(stretches: Sequence[Stretch]) -> Counter[Operation]:
