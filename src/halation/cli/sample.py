@@ -7,6 +7,7 @@ from halation.errors import HalationError
 from halation.geometry import parse_size
 
 _TASKS = "text_to_image, text_to_video, image_to_video, forward_dynamics, inverse_dynamics or policy"
+_LESS_MEMORY = "Ask for a smaller --size or fewer --frames, or shard the model over more GPUs with torchrun."
 
 
 def sample(
@@ -21,7 +22,9 @@ def sample(
     frames: Annotated[int | None, Option(min=1, help="4n+1.")] = None,
     fps: float | None = None,
     num: Annotated[int | None, Option(min=1, help="By default 4 for each class, or 1 for a prompt.")] = None,
-    cfg_scale: Annotated[float, Option(help="Guidance; 1 for none.")] = 1.5,
+    cfg_scale: Annotated[
+        float | None, Option(help="Guidance; 1 for none. By default 5 with a pretrained base, or else 1.5.")
+    ] = None,
     num_steps: Annotated[int, Option(min=1, help="Euler steps.")] = 50,
     seed: Annotated[int, Option(min=0)] = 0,
     ema: Annotated[bool, Option(help="Use the averaged weights, where the run has them.")] = True,
@@ -33,6 +36,7 @@ def sample(
         ids = None if class_ids is None else [int(part) for part in class_ids.split(",")]
     except ValueError:
         raise HalationError(f"--class-ids takes numbers with commas between, such as 0,1, not {class_ids!r}") from None
+    from halation.jobs.exhaustion import explaining_exhaustion
     from halation.jobs.sample import sample_run
     from halation.jobs.sample_clips import Request
     from halation.jobs.saved import open_saved
@@ -41,8 +45,9 @@ def sample(
     request = Request(
         task and task.replace("-", "_"), prompt, source, actions, parse_size(size) if size else None, frames, fps
     )
-    with joined() as world:
-        model = open_saved(run, tokenizer, base).load(ema, world=world)
-        made = sample_run(model, out, ids, request, num, cfg_scale, num_steps, seed)
+    with joined() as world, explaining_exhaustion(_LESS_MEMORY):
+        saved = open_saved(run, tokenizer, base)
+        scale = saved.cfg_scale if cfg_scale is None else cfg_scale
+        made = sample_run(saved.load(ema, world=world), out, ids, request, num, scale, num_steps, seed)
     if world.rank == 0:
         print(f"Wrote {made} to {out}")

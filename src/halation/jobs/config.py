@@ -1,5 +1,6 @@
 """One YAML file, then dotted overrides, to a checked config."""
 
+import logging
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -12,8 +13,10 @@ from omegaconf.errors import OmegaConfBaseException
 
 from halation.config_file import PARSE_ERRORS, brief, check_extent, check_references, read_config
 from halation.errors import HalationError
+from halation.models.mot.config import overruled_keys
 from halation.models.pipeline import Pipeline
 from halation.sections import validate
+from halation.terminal import is_first_rank
 from halation.training.config import Config
 from halation.training.run_folder import RunFolder
 
@@ -30,6 +33,8 @@ SOURCE_KEYS = (
 _PATH_KEYS = ("job.path_local", "data.path", "data.cache", *SOURCE_KEYS)
 _NEVER_NULL = ("job.path_local", "data.path", "tokenizer.path")
 
+log = logging.getLogger(__name__)
+
 
 def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     """Paths come back absolute, so that the config means the same from any working directory."""
@@ -43,7 +48,7 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
         _follow_pretrained(tree)
         if missing := sorted(OmegaConf.missing_keys(tree)):
             raise HalationError(f"no value for {', '.join(missing)}; set each in the file, or add {missing[0]}=VALUE")
-        config = validate(Config, OmegaConf.to_container(tree, resolve=True))
+        config = validate(Config, _without_overruled(OmegaConf.to_container(tree, resolve=True)))
     except OmegaConfBaseException as error:
         raise HalationError(f"{error.full_key}: {brief(error)}") from error
 
@@ -99,6 +104,18 @@ def _follow_pretrained(tree: DictConfig) -> None:
         OmegaConf.update(tree, "model.kind", Pipeline(source).kind)
     if OmegaConf.select(tree, "tokenizer.path") is None:
         OmegaConf.update(tree, "tokenizer.path", source)
+
+
+def _without_overruled(values: Any) -> Any:
+    """So that a config for a model from scratch also serves to fine-tune one."""
+    model = values.get("model")
+    if not (isinstance(model, dict) and (keys := overruled_keys(model))):
+        return values
+    if is_first_rank():
+        start = "pretrained" if model.get("pretrained") else "language_model"
+        names = ", ".join(f"model.{key}" for key in keys)
+        log.warning("model.%s %s brings its own, so these keys are passed over: %s.", start, model[start], names)
+    return values | {"model": {key: model[key] for key in model if key not in keys}}
 
 
 def _refuse_moved_run(config_path: Path, run_path: Path) -> None:

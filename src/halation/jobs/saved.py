@@ -11,13 +11,14 @@ import torch
 from halation.data.batch import DataFacts
 from halation.errors import HalationError
 from halation.geometry import Size
+from halation.jobs.exhaustion import explaining_exhaustion
 from halation.jobs.export.record import INSIDE, RECORD_FILE, read_record
 from halation.jobs.export.weights import read_adapter
 from halation.jobs.model import build_model, build_tokenizer
+from halation.jobs.pretrained import BASE_PARTS, base_identity, text_identity
 from halation.models.base import DiffusionModel
-from halation.models.mot import MoTConfig
-from halation.models.mot.language_model import LanguageModel
-from halation.models.pipeline import Pipeline, StoredWeights
+from halation.models.pipeline import StoredWeights
+from halation.models.text_model import TextModel
 from halation.parallel.layout import ParallelConfig, lay_out
 from halation.parallel.sharding import fill, shard
 from halation.parallel.world import World
@@ -26,20 +27,14 @@ from halation.tokenizer import WanTokenizer, load_tokenizer
 from halation.training.checkpoints import Checkpoint, Checkpoints
 from halation.training.config import Config
 from halation.training.run_folder import RunFolder
-from halation.training.state import BASE_KEY, TOKENIZER_KEY, saved_facts
+from halation.training.state import TOKENIZER_KEY, saved_facts
+
+_CFG_SCALE, _PRETRAINED_CFG_SCALE = 1.5, 5.0
 
 
 def load_model(run: Path, tokenizer: str | None = None, ema: bool = True, base: str | None = None) -> DiffusionModel:
     """With its averaged weights, if it has them and `ema` is set. `tokenizer` and `base` say where those are now."""
     return open_saved(run, tokenizer, base).load(ema)
-
-
-def base_fingerprint(config: Config) -> str:
-    """Of the weights that a LoRA run keeps frozen, and leaves out of its checkpoints."""
-    if config.pretrained:
-        return Pipeline(config.pretrained).weights.fingerprint
-    assert isinstance(config.model, MoTConfig) and config.model.language_model
-    return LanguageModel(config.model.language_model).weights.fingerprint
 
 
 @dataclass(frozen=True)
@@ -51,6 +46,14 @@ class Saved:
     identity: dict[str, Any]
     checkpoint: Checkpoint | None  # None for an export
 
+    @property
+    def cfg_scale(self) -> float:
+        """The guidance to sample with by default. An export's config cannot tell, since it names itself as its base."""
+        if not self.checkpoint:
+            return read_record(self.path).cfg_scale
+        return _PRETRAINED_CFG_SCALE if self.config.pretrained else _CFG_SCALE
+
+    @explaining_exhaustion("The weights do not fit; free some memory, or use a machine with more.")
     def load(self, ema: bool = True, exact: bool = False, world: World | None = None) -> DiffusionModel:
         """`exact` puts it on the CPU in float32, so that no stored weight is rounded. A `world` shards it."""
         config = self.config
@@ -58,8 +61,13 @@ class Saved:
             raise HalationError(f"{self.path} holds only averaged weights; export its run again with --no-ema")
         if exact:
             config = config.model_copy(update={"trainer": config.trainer.model_copy(update={"precision": "float32"})})
-        self._check_base()
+        if self.checkpoint or config.trains_adapters:
+            with _if_moved("the model that the run started from", "--base"):
+                self._check_base(base_identity(config))
         model = build_model(config, self.facts, self._tokenizer(exact))
+        self._check_base(text_identity(model))
+        if isinstance(model, TextModel) and not config.trains_adapters:
+            model.narrow_blocks()
         if world and (mesh := lay_out(ParallelConfig(), world, model.device).mesh):
             shard(model.network, model.blocks, mesh, model.precision)
         model.network.to_empty(device=model.device)
@@ -90,16 +98,14 @@ class Saved:
                 raise HalationError(f"{source} does not hold the weights that {self.path} was trained with")
         return loaded
 
-    def _check_base(self) -> None:
-        config = self.config
-        if not self.checkpoint and not config.trains_adapters:
-            return
-        with _if_moved("the model that the run started from", "--base"):
-            if BASE_KEY in self.identity and base_fingerprint(config) != self.identity[BASE_KEY]:
-                source = config.pretrained or "model.language_model"
-                raise HalationError(f"{source} does not hold the weights that {self.path} was trained on top of")
-            if config.pretrained:
-                Pipeline(config.pretrained)  # Even a run that has all the weights reads its configs.
+    def _check_base(self, found: dict[str, Any]) -> None:
+        for key, now in found.items():
+            if self.identity.get(key, now) != now:
+                model = self.config.model
+                source = self.config.pretrained or getattr(model, "language_model", None) or "model.text_tokenizer"
+                raise HalationError(
+                    f"{source} does not hold the {BASE_PARTS[key]} that {self.path} was trained on top of"
+                )
 
 
 @contextmanager

@@ -1,12 +1,10 @@
 """Train, or resume."""
 
 import logging
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from halation import files
 from halation.data import summary
@@ -15,17 +13,17 @@ from halation.data.facts import gather_facts
 from halation.data.order import SampleOrder
 from halation.data.resuming import changes
 from halation.devices import dtype_name
-from halation.errors import HalationError, first_line
+from halation.errors import HalationError
 from halation.geometry import check_size
 from halation.jobs.callbacks import build_callbacks
 from halation.jobs.config import SOURCE_KEYS, ConfigSource, load_config, to_yaml
+from halation.jobs.exhaustion import explaining_exhaustion
 from halation.jobs.feed import Feed, open_data, sample_order
 from halation.jobs.first_format import CONTENTS_KEY, contents_then
 from halation.jobs.model import build_model, build_tokenizer, prepare_for_training
-from halation.jobs.saved import base_fingerprint
+from halation.jobs.pretrained import base_identity, check_latents, open_pipeline, text_identity
 from halation.models.base import DiffusionModel
 from halation.models.ema import EMA
-from halation.models.pipeline import Pipeline
 from halation.parallel.layout import Layout, check_fit, lay_out
 from halation.parallel.sharding import fill
 from halation.parallel.world import World, joined
@@ -37,10 +35,11 @@ from halation.training.loggers import JsonLines, Logger, TensorBoard, Terminal, 
 from halation.training.optimizer import Optimizer
 from halation.training.report import Report
 from halation.training.run_folder import RunFolder
-from halation.training.state import BASE_KEY, CLASSES_KEY, TOKENIZER_KEY, TrainState, check_same_run
+from halation.training.state import CLASSES_KEY, TOKENIZER_KEY, TrainState, check_same_run
 from halation.training.trainer import Trainer
 
 _NOTES_SHOWN = 5
+_LESS_MEMORY = "Raise trainer.grad_accum_iter, or set model.activation_checkpointing.mode; neither changes the losses."
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +54,7 @@ def train(config_or_path: ConfigSource, overrides: Iterable[str] = (), callbacks
     config.loggers.check_installed()
     hooks = [*build_callbacks(config.callbacks), *([callbacks] if isinstance(callbacks, Callback) else callbacks)]
     run = RunFolder(Path(config.job.path_local))
-    with joined() as world, _explaining_exhaustion(), ExitStack() as stack:
+    with joined() as world, explaining_exhaustion(_LESS_MEMORY), ExitStack() as stack:
         _check_ranks_agree(_shared_settings(config), world)
         check_fit(config.parallel, world.size, config.data.global_batch_size, config.trainer.grad_accum_iter)
         leads = world.rank == 0
@@ -89,24 +88,22 @@ def train(config_or_path: ConfigSource, overrides: Iterable[str] = (), callbacks
 def _build(
     config: Config, run: RunFolder, checkpoint: Checkpoint | None, hooks: list[Callback], world: World
 ) -> tuple[TrainState, Feed, Layout]:
+    pipeline = open_pipeline(config)  # first, because the tokenizer usually comes from it
     tokenizer = build_tokenizer(config)
     _check_framing(config, tokenizer)  # before the scan, which may be long
-    if pipeline := Pipeline(config.pretrained) if config.pretrained else None:
-        if pipeline.kind != config.model.kind:
-            raise HalationError(f"model.kind is {config.model.kind}, but {pipeline.source} needs {pipeline.kind}")
-        pipeline.check_tokenizer(tokenizer, config.tokenizer.path)
+    if pipeline:
+        check_latents(pipeline, tokenizer, config.tokenizer.path)
     layout = lay_out(config.parallel, world, tokenizer.device)
     dataset = open_data(config, run, checkpoint, world)
     order = sample_order(config, dataset)
     identity, facts = _identity(config, tokenizer, dataset, order), gather_facts(dataset, order.training)
-    if config.trains_adapters:  # The checkpoints do not hold the base.
-        identity[BASE_KEY] = base_fingerprint(config)
+    model = build_model(config, facts, tokenizer)
+    identity |= base_identity(config) | text_identity(model)
     _check_ranks_agree(identity, world)
     if checkpoint:
         is_first_format = CONTENTS_KEY in checkpoint.record["identity"]
         contents = {CONTENTS_KEY: contents_then(dataset)} if is_first_format else {}
         check_same_run(checkpoint, identity | contents, lambda: changes(dataset.samples, dataset.scan))
-    model = build_model(config, facts, tokenizer)
     feed = Feed(config, dataset, order, model, layout)
     prepare_for_training(model, config, layout)
     if not checkpoint or config.trains_adapters:
@@ -155,22 +152,6 @@ def _check_hooks(hooks: list[Callback], config: Config, model: DiffusionModel) -
             raise HalationError(f"{hook!r} is not an instance of halation.callbacks.Callback")
         hook.config = config
         hook.check(model)
-
-
-@contextmanager
-def _explaining_exhaustion() -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        cause = first_line(error)
-        if "DataLoader worker" in cause:
-            raise HalationError(f"{cause}\nMemory or /dev/shm may have run out; lower data.num_workers.") from error
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in cause:
-            raise HalationError(
-                f"out of memory: {cause}\nRaise trainer.grad_accum_iter, or set model.activation_checkpointing.mode; "
-                "neither changes the losses."
-            ) from error
-        raise
 
 
 def _identity(config: Config, tokenizer: WanTokenizer, dataset: Dataset, order: SampleOrder) -> dict[str, Any]:

@@ -84,6 +84,10 @@ class StoredWeights(Mapping[str, Tensor]):
         return digest.hexdigest()[:16]
 
 
+def fingerprint_of(content: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+
 def _weight_files(folder: Path, key: str) -> list[Path]:
     for stem in ("diffusion_pytorch_model", "model"):
         if (index := folder / f"{stem}.safetensors.index.json").is_file():
@@ -149,6 +153,15 @@ class Pipeline:
             raise HalationError(
                 "tokenizer.path {} gives {} channels at a compression of {}, but {} {} takes {} at {}; leave "
                 "tokenizer.path out to use the model's own".format(name, *given, KEY, self.source, *wanted)
+            )
+        stated = self.config("transformer")
+        # Wan's input has more channels than its output only with conditioning, which is refused under its own name.
+        wan_channels = stated.get("out_channels", 16) or stated.get("in_channels", 16)
+        channels = wan_channels if self.kind == "wan" else stated.get("latent_channel", 48)
+        if channels != tokenizer.latent_ch:
+            raise HalationError(
+                f"tokenizer.path {name} gives {tokenizer.latent_ch} channels, but the transformer of {KEY} "
+                f"{self.source} takes {channels}; restore the model's own vae/"
             )
 
     def _refuse_own_code(self, transformer: dict[str, Any]) -> None:

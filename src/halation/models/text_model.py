@@ -26,6 +26,19 @@ class Generated(NamedTuple):
 class TextModel(DiffusionModel):
     facts: DataFacts
     pipeline: Pipeline | None = None  # the published model that it starts from
+    wide_weights: tuple[str, ...] = ()  # endings of the blocks' matrices that are used in float32 at any precision
+
+    @property
+    @abstractmethod
+    def vocabulary(self) -> dict[str, int] | None:
+        """That of its text tokenizer, if one was read from files."""
+
+    def narrow_blocks(self) -> None:
+        """For a model that will not be trained: hold the blocks' matrices as autocast would round them anyway."""
+        for name, value in self.network.get_submodule("blocks").named_parameters():
+            if value.ndim > 1 and value.dtype != self.precision and not name.endswith(self.wide_weights):
+                value.requires_grad_(False)  # FSDP2 wants one dtype among those that take gradients.
+                value.data = value.data.to(self.precision)
 
     @abstractmethod
     def expect_prompt(self, name: str, prompt: str) -> None:

@@ -21,10 +21,12 @@ def assert_same_tensors(folder, expected):
     torch.testing.assert_close(tensors(folder), tensors(expected), rtol=0, atol=0)
 
 
-def run_card(folder, base=None):
-    """The names that the card's Python defines."""
+def run_card(folder, base=None, dtype=torch.float32):
+    """The names that the card's Python defines, on the CPU and in `dtype`."""
     (code,) = re.findall(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)
-    code = code.replace("path/to/this/folder", str(folder))
+    assert 'torch.bfloat16).to("cuda")' in code
+    code = code.replace("path/to/this/folder", str(folder)).replace('"cuda"', '"cpu"')
+    code = code.replace("torch.bfloat16", str(dtype))
     exec(code.replace(f"path/to/{base.name}", str(base)) if base else code, names := {})
     return names
 

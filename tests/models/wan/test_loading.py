@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 
@@ -6,6 +7,7 @@ import torch
 from diffusers import WanTransformer3DModel
 from models.wan.cases import LORA, batch_of, build_model, edited, on_meta
 from safetensors.torch import load_file, save_file
+from transformers import ByT5Tokenizer
 from wan_pipelines import write_wan_pipeline
 
 from halation import HalationError
@@ -149,7 +151,9 @@ def _drop_a_tensor(path):
 @pytest.mark.parametrize(
     ("file", "damage", "message"),
     [
-        ("tokenizer/tokenizer.json", lambda path: path.unlink(), "has no tokenizer.json"),
+        ("tokenizer/tokenizer.json", lambda path: path.unlink(), "holds no vocabulary"),
+        ("tokenizer/tokenizer_config.json", lambda path: path.unlink(), "has no pad token"),
+        ("tokenizer/tokenizer_config.json", lambda path: path.write_text("{"), "cannot read the text tokenizer"),
         ("tokenizer/tokenizer.json", lambda path: path.write_text("{"), "cannot read the text tokenizer"),
         ("text_encoder/config.json", lambda path: path.unlink(), "has no text_encoder/config.json"),
         ("text_encoder/model.safetensors", lambda path: path.write_bytes(path.read_bytes()[:-9]), "cut off"),
@@ -160,3 +164,9 @@ def test_a_damaged_text_encoder_is_refused(wan21, tmp_path, file, damage, messag
     damage(edited(wan21, tmp_path, SIZES) / file)
     with pytest.raises(HalationError, match=message):
         build_model(tmp_path).generate("text_to_image", "A cat", num_steps=1)
+
+
+def test_a_tokenizer_that_needs_no_vocabulary_file_is_taken(wan21, tmp_path):
+    shutil.rmtree(edited(wan21, tmp_path, SIZES) / "tokenizer")
+    ByT5Tokenizer().save_pretrained(tmp_path / "tokenizer")
+    assert on_meta(tmp_path).text.encoder.token_ids("a.mp4", "ab") == (3 + ord("a"), 3 + ord("b"), 1)

@@ -16,6 +16,7 @@ from halation.training.config import Config
 
 _KINDS = {"dit": "a class-conditional DiT", "mot": "an OmniMoT (the architecture of Cosmos3)", "wan": "a Wan model"}
 _FOLDER = '"path/to/this/folder"'
+_DTYPE = "dtype=torch.bfloat16"
 
 
 def gaps(model: DiffusionModel) -> list[str]:
@@ -82,14 +83,17 @@ def _diffusers_code(model: DiffusionModel, base: str, adapter: bool, folder: Pat
     source = base if adapter else _FOLDER
     if isinstance(model, MoTModel) and cosmos3.text_gap(model):
         name, transformer = cosmos3.TRANSFORMER_CLASS, "transformer"
-        body = [f'transformer = {name}.from_pretrained({source}, subfolder="transformer")']
+        body = [f'transformer = {name}.from_pretrained({source}, subfolder="transformer", {_DTYPE}).to("cuda")']
     else:
         name, transformer = cosmos3.PIPELINE_CLASS if is_mot else "WanPipeline", "pipeline.transformer"
-        body = [f"pipeline = {name}.from_pretrained({source})"]
-        if adapter and (folder / "vae").is_dir():
-            body = [f'vae = AutoencoderKLWan.from_pretrained({_FOLDER}, subfolder="vae")', f"{body[0][:-1]}, vae=vae)"]
+        has_own_vae = adapter and (folder / "vae").is_dir()
+        body = [f'pipeline = {name}.from_pretrained({source}{", vae=vae" * has_own_vae}, {_DTYPE}).to("cuda")']
+        if has_own_vae:
+            body.insert(0, f'vae = AutoencoderKLWan.from_pretrained({_FOLDER}, subfolder="vae", {_DTYPE})')
             name = f"AutoencoderKLWan, {name}"
-    imports = [f"from diffusers import {name}"]
+        if adapter and (folder / "scheduler").is_dir():
+            body.append(f'pipeline.scheduler = pipeline.scheduler.from_pretrained({_FOLDER}, subfolder="scheduler")')
+    imports = ["import torch", f"from diffusers import {name}"]
     if adapter:
         loader = f"{transformer}.load_lora_adapter" if is_mot else "pipeline.load_lora_weights"
         body.append(f'{loader}({_FOLDER}, weight_name="{ADAPTER_FILE}")')

@@ -14,9 +14,13 @@ from halation.models.mot import MoTModel
 from halation.models.mot.sound import CosmosAudio
 from halation.models.pipeline import DATA_FILES, INDEX_FILE, READ_COMPONENTS, Pipeline, StoredWeights
 from halation.models.text_model import TextModel
+from halation.models.wan import WanModel
 from halation.tokenizer.published import PUBLISHED_STATISTICS
 from halation.tokenizer.sources import CONFIG_FILE, DIFFUSERS_CLASS, WEIGHTS_FILE, read_source
 from halation.tokenizer.weights import build_vae, save_tokenizer
+
+_SCHEDULER_FILE = "scheduler_config.json"
+_WEIGHTLESS = ("tokenizer_config.json", "preprocessor_config.json")  # These may have a model's config beside them.
 
 
 def base_of(model: DiffusionModel) -> Pipeline | None:
@@ -29,6 +33,7 @@ def write_components(model: DiffusionModel, tokenizer: str, folder: Path) -> Non
     written |= {"sound_tokenizer": ["diffusers", SOUND_CLASS]} if write_sound_tokenizer(model, folder) else {}
     if base := base_of(model):
         config, index = base.config("transformer"), _carry(base, folder, but={"transformer", *written})
+        write_shifted_scheduler(model, folder)
     elif isinstance(model, MoTModel):
         config, index = {}, scratch_components(model, folder)
     else:
@@ -62,11 +67,21 @@ def write_sound_tokenizer(model: DiffusionModel, folder: Path) -> bool:
     return False
 
 
+def write_shifted_scheduler(model: DiffusionModel, folder: Path) -> None:
+    """The base's, if the run set a shift of its own."""
+    assert isinstance(model, MoTModel | WanModel) and model.pipeline
+    if model.config.shift and "scheduler" in model.pipeline.components:
+        settings = model.pipeline.config("scheduler", _SCHEDULER_FILE)
+        key = "shift" if "shift" in settings and "flow_shift" not in settings else "flow_shift"  # Euler's, or UniPC's
+        write_json(folder / "scheduler" / _SCHEDULER_FILE, settings | {key: model.config.shift})
+
+
 def _carry(base: Pipeline, folder: Path, but: set[str]) -> dict[str, Any]:
     """Gives the index. A component with no folder of its own, as a safety checker may be, only keeps its entry."""
     for name in (name for name in base.components if name not in but):
         if source := base.fetch(name) if name in READ_COMPONENTS else base.fetch_optional(name):
-            if name in ("text_encoder", "sound_tokenizer") or any(source.glob("*.safetensors*")):
+            is_model = (source / CONFIG_FILE).exists() and not any((source / file).exists() for file in _WEIGHTLESS)
+            if is_model or name in ("text_encoder", "sound_tokenizer") or any(source.glob("*.safetensors*")):
                 StoredWeights(source)  # Nothing else may have opened them, and they must be whole.
             _copy(source, folder / name)
     return base.index

@@ -9,23 +9,26 @@ import torch
 from halation import files
 from halation.devices import dtype_name
 from halation.errors import HalationError
+from halation.jobs.exhaustion import explaining_exhaustion
 from halation.jobs.export import components
 from halation.jobs.export.card import gaps, write_card
 from halation.jobs.export.check import check_export
 from halation.jobs.export.record import Record, portable_config
 from halation.jobs.export.weights import HEADS_FILE, Rounding, trained_tensors, write_adapter, write_merged
+from halation.jobs.pretrained import BASE_PARTS
 from halation.jobs.saved import Saved, open_saved
 from halation.models.base import DiffusionModel
 from halation.models.dit import DiTConfig
 from halation.models.lora import LoraConfig
 from halation.training.config import Config
-from halation.training.state import BASE_KEY, TOKENIZER_KEY
+from halation.training.state import TOKENIZER_KEY
 
 _NOISE_WORTH_A_WARNING = 0.1
 
 log = logging.getLogger(__name__)
 
 
+@explaining_exhaustion("Export needs 4 bytes of main memory a parameter, and 8 for a Wan; use a machine with more.")
 def export_run(
     run: Path,
     out: Path,
@@ -40,6 +43,8 @@ def export_run(
     with files.writing(out):
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise HalationError(f"{out} exists and is not an empty folder; remove it, or give another --out")
+        if target.is_mount():
+            raise HalationError(f"{out} is a mount point, which cannot be replaced; give a folder in it as --out")
     saved = open_saved(run, tokenizer, base)
     _check_request(saved, adapter)
     config, model = saved.config, saved.load(ema, exact=True)
@@ -50,9 +55,11 @@ def export_run(
     with files.atomic(target) as folder:
         folder.mkdir()
         (_write_adapter if adapter else _write_pipeline)(model, config, rounding, folder)
-        identity = {key: saved.identity[key] for key in (TOKENIZER_KEY, *([BASE_KEY] if adapter else []))}
+        kept = (TOKENIZER_KEY, *(BASE_PARTS if adapter else ()))
+        identity = {key: value for key, value in saved.identity.items() if key in kept}
         values = portable_config(config, folder, adapter)
-        record = Record(saved.step, ema and config.ema.enabled, adapter, values, asdict(saved.facts), identity)
+        averaged = ema and config.ema.enabled
+        record = Record(saved.step, averaged, adapter, values, asdict(saved.facts), identity, saved.cfg_scale)
         record.write(folder)
         agreement = check_export(model, folder, adapter, rounding.epsilon)
         stored_in = " and ".join(sorted(map(dtype_name, rounding.dtypes)))
@@ -101,5 +108,6 @@ def _write_adapter(model: DiffusionModel, config: Config, rounding: Rounding, fo
         )
     write_adapter(model, _lora(config), rounding, folder)
     components.write_sound_tokenizer(model, folder)
+    components.write_shifted_scheduler(model, folder)
     if config.tokenizer.path != config.pretrained:
         components.write_vae(config.tokenizer.path, folder)

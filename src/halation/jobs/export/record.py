@@ -22,7 +22,8 @@ class Record:
     adapter: bool
     config: dict[str, Any]
     data: dict[str, Any]  # `DataFacts`
-    identity: dict[str, str]  # fingerprints of the tokenizer, and of an adapter's base
+    identity: dict[str, Any]  # fingerprints of the tokenizer, and of an adapter's base
+    cfg_scale: float  # the default of `halation sample`
 
     def write(self, folder: Path) -> None:
         write_json(folder / RECORD_FILE, {"format_version": FORMAT_VERSION, **asdict(self)})

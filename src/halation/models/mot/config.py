@@ -1,6 +1,7 @@
 """The `model` section for `kind: mot`."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from pydantic import (
@@ -48,6 +49,15 @@ PRESETS = {
     "Super": _preset(5120, 64, 64, 8, 25600),
     "30B-A3B": _preset(2048, 48, 32, 4, 6144, num_experts=128),
 }
+
+
+def overruled_keys(section: Mapping[str, Any]) -> list[str]:
+    """Those of a `model` section, not yet checked, that its pretrained weights decide instead."""
+    if section.get("kind") != "mot" or not (section.get("pretrained") or section.get("language_model")):
+        return []
+    keys = [key for key in PRESETS["small"] if section.get(key) is not None]
+    keys += ["preset"] if section.get("preset", "small") != "small" else []
+    return keys + (["text_tokenizer"] if section.get("pretrained") and section.get("text_tokenizer") == "bytes" else [])
 
 
 class SoundConfig(Section):

@@ -37,7 +37,8 @@ class LanguageModel:
 
         self._source = source
         folder = locate(source, _KEY, ["config.json"])
-        if (kind := read_json(folder / "config.json").get("model_type")) not in _TYPES:
+        self.stated = read_json(folder / "config.json")
+        if (kind := self.stated.get("model_type")) not in _TYPES:
             raise HalationError(f"{_KEY}: {source} is of type {kind}; use a model of type {', '.join(_TYPES)}")
         try:
             self._config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)

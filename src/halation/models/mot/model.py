@@ -53,6 +53,8 @@ class MoTStepOutput(StepOutput):
 
 
 class MoTModel(TextModel):
+    wide_weights = (".gate.weight",)  # the routers
+
     def __init__(
         self,
         config: MoTConfig,
@@ -82,6 +84,10 @@ class MoTModel(TextModel):
     def initial_weights(self, seed: int) -> Iterator[tuple[str, Tensor]]:
         weights = initial_weights(self.shape, seed, self._start)
         return with_adapters(self.network, weights, seed) if self._adapted else weights
+
+    @property
+    def vocabulary(self) -> dict[str, int] | None:
+        return self.encoder.text.vocabulary
 
     def expect_prompt(self, name: str, prompt: str) -> None:
         facts = self.facts

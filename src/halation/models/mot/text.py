@@ -24,6 +24,7 @@ class Prompt(NamedTuple):
 
 class TextTokenizer(Protocol):
     vocab_size: int
+    vocabulary: dict[str, int] | None
 
     def encode(self, prompt: Prompt) -> tuple[int, ...]: ...
 
@@ -36,6 +37,7 @@ class ByteTokenizer:
     """UTF-8, between a start token and an end token."""
 
     vocab_size = 258
+    vocabulary: dict[str, int] | None = None
 
     def encode(self, prompt: Prompt) -> tuple[int, ...]:
         return (256, *(prompt.caption or "").encode(errors="surrogatepass"), 257)
@@ -58,9 +60,11 @@ class PretrainedTokenizer:
             self.encode(Prompt("a", Size(1, 1), 1, 0, has_actions=False))  # Some templates refuse a system prompt.
         except Exception as error:  # transformers, tokenizers and Jinja each raise their own.
             raise HalationError(f"{key}: cannot use {source} as a tokenizer: {first_line(error)}") from error
-        if not set(self._tokenizer.get_vocab()) - set(self._tokenizer.added_tokens_encoder):
+        vocabulary = self._tokenizer.get_vocab()
+        if not vocabulary.keys() - self._tokenizer.added_tokens_encoder.keys():
             raise HalationError(f"{key}: {source} holds no vocabulary; name a whole tokenizer")
-        self.vocab_size = max(self._tokenizer.get_vocab().values()) + 1
+        self.vocabulary: dict[str, int] | None = vocabulary
+        self.vocab_size = max(vocabulary.values()) + 1
 
     def encode(self, prompt: Prompt) -> tuple[int, ...]:
         return self._encode(prompt)

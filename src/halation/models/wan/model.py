@@ -37,6 +37,7 @@ class WanModel(TextModel):
 
     needs_captions = True
     packs_one_shape = True  # A call of the network takes one shape, and sharded ranks must call it equally often.
+    wide_weights = ("scale_shift_table",)
     network: Any
     pipeline: Pipeline
 
@@ -62,6 +63,10 @@ class WanModel(TextModel):
     @property
     def attention_heads(self) -> int:
         return self.network.config.num_attention_heads
+
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        return self.text.encoder.vocabulary
 
     def expect_prompt(self, name: str, prompt: str) -> None:
         self.text.expect(name, prompt)

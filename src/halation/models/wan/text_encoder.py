@@ -35,6 +35,10 @@ class TextEncoder:
             raise HalationError(f"the text of {name} has {len(ids)} tokens, and Wan reads {TEXT_TOKENS}; shorten it")
         return tuple(ids)
 
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        return self._tokenizer.get_vocab()
+
     @cached_property
     def fingerprint(self) -> str:
         """Of all that decides an embedding, beside its tokens."""
@@ -62,13 +66,18 @@ class TextEncoder:
         from transformers import AutoTokenizer
 
         folder = self._pipeline.fetch("tokenizer")
-        # transformers would make up an empty vocabulary, and read every word as unknown.
-        if not any((folder / name).is_file() for name in ("tokenizer.json", "spiece.model")):
-            raise HalationError(f"{KEY}: {folder} has no tokenizer.json; its download may not have finished")
         try:
-            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # The tokenizers library raises plain exceptions.
             raise HalationError(f"{KEY}: cannot read the text tokenizer in {folder}: {first_line(error)}") from error
+        # Without its files, transformers makes up a vocabulary of special tokens and the mark of a space.
+        if not tokenizer.get_vocab().keys() - {"▁", *tokenizer.added_tokens_encoder}:
+            raise HalationError(f"{KEY}: {folder} holds no vocabulary; its download may not have finished")
+        if tokenizer.pad_token_id is None:
+            raise HalationError(
+                f"{KEY}: {folder} has no pad token in a tokenizer_config.json; its download may not have finished"
+            )
+        return tokenizer
 
     def _load(self) -> Any:
         from transformers import UMT5EncoderModel
