@@ -239,6 +239,15 @@ def test_it_is_there_from_the_first_checkpoint_and_whole_after_a_resume(train, r
     assert len(points(page_of(run).all("polyline")[0])) == 5
 
 
+def test_new_metrics_refresh_it_long_before_a_checkpoint(run, monkeypatch):
+    report = Report(RunFolder(write_metrics(run, [{"step": 1}])))
+    report.scalars(1, {})
+    assert not report.path.exists()
+    monkeypatch.setattr("halation.training.report.writer._LEAST_PAUSE_S", 0)
+    report.scalars(1, {})
+    assert "Step 1" in page_of(run).text
+
+
 def test_a_flush_soon_after_another_is_left_to_the_close(run):
     report = Report(RunFolder(write_metrics(run, [{"step": 1}])))
     report.flush()

@@ -10,6 +10,7 @@ from halation.errors import HalationError, first_line, require_extra
 from halation.files import read_json
 from halation.media import resize_and_crop
 from halation.models.hub import locate
+from halation.terminal import console
 
 _FLAG = "--features"
 _TYPES = ("dinov2", "dinov2_with_registers")
@@ -25,8 +26,10 @@ class Dinov2:
         if (kind := read_json(folder / "config.json").get("model_type")) not in _TYPES:
             raise HalationError(f"{_FLAG}: {source} is of type {kind}; use a DINOv2, such as facebook/dinov2-small")
         folder = locate(source, _FLAG, ["config.json", "model*.safetensors", "model.safetensors.index.json"])
-        from transformers import AutoModel
+        from transformers import AutoModel, logging
 
+        if not console.is_terminal:
+            logging.disable_progress_bar()
         try:
             network, loaded = AutoModel.from_pretrained(
                 folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True

@@ -28,7 +28,8 @@ class Report(Logger):
     def __init__(self, run: RunFolder) -> None:
         self.path = run.path / "report.html"
         self._run, self._history, self._gallery = run, History(run.metrics), Gallery(run)
-        self._due, self._has_warned = time.monotonic(), False
+        self._opened = self._due = time.monotonic()
+        self._has_warned = False
 
     def write(self) -> None:
         try:
@@ -38,6 +39,10 @@ class Report(Logger):
             raise HalationError(f"cannot read {error.filename or self._run.path}: {error.strerror}") from error
         with files.atomic(self.path, shared=True) as scratch:  # `halation report` may run beside training.
             scratch.write_text(page, encoding="utf-8", errors="backslashreplace")
+
+    def scalars(self, step: int, values: dict[str, float]) -> None:
+        if time.monotonic() >= self._opened + _LEAST_PAUSE_S:
+            self.flush()
 
     def image(self, step: int, key: str, image: np.ndarray, caption: str) -> None:
         with self._only_warning():  # The sampling callbacks end a key with the start of its file's name.
@@ -68,7 +73,7 @@ class Report(Logger):
 
 
 def write_report(folder: Path) -> Path:
-    run = RunFolder(folder)
+    run = RunFolder(folder := folder.expanduser())
     if run.is_claimed():
         record = folder / files.RUN_RECORD
         check_format(files.read_json(record).get("format_version"), FORMAT_VERSION, record)
