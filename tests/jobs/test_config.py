@@ -94,6 +94,11 @@ def test_files_as_windows_saves_them(config_path, tmp_path, encoding):
     )
 
 
+def test_a_preset_that_the_files_sizes_override_is_pointed_out(config_path, caplog):
+    load_config(config_path, ["job.path_local=r", "model.preset=XL", "model.depth=4"])
+    assert caplog.text.rstrip().endswith("add model.hidden_size=null model.num_heads=null")
+
+
 def test_references_and_backslashes(config_path, run):
     config = load_config(config_path, [f"job.path_local={run}", "data.cache=${job.path_local}\\latents"])
     assert config.data.cache == str(run / "latents")

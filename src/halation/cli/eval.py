@@ -11,7 +11,7 @@ from halation.terminal import printable
 def eval(
     run: Annotated[Path, Argument(help="A run folder.")],
     num: Annotated[int, Option(min=2, help="Samples in each set; at most half of the dataset.")] = 256,
-    cfg_scale: Annotated[float, Option(help="Guidance; 1 for none.")] = 1.5,
+    cfg_scale: Annotated[float | None, Option(help="Guidance; by default as for `halation sample`.")] = None,
     num_steps: Annotated[int, Option(min=1, help="Euler steps.")] = 50,
     seed: Annotated[int, Option(min=0, help="Picks the real samples, and the noise of the generated ones.")] = 0,
     ema: Annotated[bool, Option(help="Use the averaged weights, where the run has them.")] = True,
@@ -24,6 +24,7 @@ def eval(
     """Measure held-out loss, tokenizer PSNR, and the Fréchet distance on DINOv2 features."""
     from halation.jobs.evaluate import Sampling, describe, evaluate, open_run
 
-    sampling = Sampling(cfg_scale, num_steps, seed)
-    results = evaluate(open_run(run, ema, data, tokenizer, base), num, sampling, features)
+    subject = open_run(run, ema, data, tokenizer, base)
+    sampling = Sampling(subject.cfg_scale if cfg_scale is None else cfg_scale, num_steps, seed)
+    results = evaluate(subject, num, sampling, features)
     print(json.dumps(results) if as_json else printable(describe(results)))

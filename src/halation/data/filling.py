@@ -25,7 +25,7 @@ from halation.tokenizer import WanTokenizer
 
 MAX_WINDOW_PIXELS = 2**29  # 6 GiB as floats
 
-_PIXELS_PER_CALL = 2**22
+PIXELS_PER_CALL, CLIPS_PER_CALL = 2**22, 64
 # Roughly the work of a minute, which is what the tuned path takes to build.
 _WORTH_COMPILING_FLOPS = {"cpu": 10**13, "cuda": 10**16}
 
@@ -163,7 +163,7 @@ def _groups(reads: Iterator[_Read]) -> Iterator[list[_Read]]:
     for path, clip in reads:
         group.append((path, clip))
         pixels += clip.size // 3 if isinstance(clip, np.ndarray) else 0
-        if pixels >= _PIXELS_PER_CALL or len(group) == 64:
+        if pixels >= PIXELS_PER_CALL or len(group) == CLIPS_PER_CALL:
             yield group
             group, pixels = [], 0
     if group:

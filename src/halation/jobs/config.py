@@ -15,6 +15,7 @@ from halation.config_file import PARSE_ERRORS, brief, check_extent, check_refere
 from halation.errors import HalationError
 from halation.models.mot.config import overruled_keys
 from halation.models.pipeline import Pipeline
+from halation.models.wan import WanConfig
 from halation.sections import validate
 from halation.terminal import is_first_rank
 from halation.training.config import Config
@@ -52,6 +53,7 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     except OmegaConfBaseException as error:
         raise HalationError(f"{error.full_key}: {brief(error)}") from error
 
+    _warn_of_shadowed_preset(config, overrides)
     if isinstance(source, str | os.PathLike) and not any(item.startswith("job.path_local=") for item in overrides):
         _refuse_moved_run(Path(source).expanduser(), Path(config.job.path_local).expanduser())
     values = config.model_dump()
@@ -116,6 +118,15 @@ def _without_overruled(values: Any) -> Any:
         names = ", ".join(f"model.{key}" for key in keys)
         log.warning("model.%s %s brings its own, so these keys are passed over: %s.", start, model[start], names)
     return values | {"model": {key: model[key] for key in model if key not in keys}}
+
+
+def _warn_of_shadowed_preset(config: Config, overrides: list[str]) -> None:
+    """A size beats a preset, which surprises whoever names one on the command line over a file that has sizes."""
+    named = {override.partition("=")[0].removeprefix("model.") for override in overrides}
+    if "preset" in named and not isinstance(config.model, WanConfig) and is_first_rank():
+        sizes = (key for key in config.model.sizes if key != "patch_size" and key not in named)
+        if keys := [f"model.{key}=null" for key in sizes if getattr(config.model, key) is not None]:
+            log.warning("The config's own sizes override model.preset; to use the preset's, add %s", " ".join(keys))
 
 
 def _refuse_moved_run(config_path: Path, run_path: Path) -> None:

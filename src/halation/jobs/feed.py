@@ -12,16 +12,31 @@ from halation.data.loading import Loader
 from halation.data.order import SampleOrder
 from halation.data.readers import RobotConfig
 from halation.data.scan import Scan
+from halation.errors import HalationError
+from halation.geometry import check_size
 from halation.jobs.first_format import CONTENTS_KEY, accepted_then
 from halation.models.base import DiffusionModel
 from halation.models.text_model import TextModel
 from halation.parallel.layout import Layout
 from halation.parallel.world import World
+from halation.tokenizer import WanTokenizer
 from halation.training.checkpoints import Checkpoint
 from halation.training.config import Config
 from halation.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
+
+
+def check_framing(config: Config, tokenizer: WanTokenizer) -> None:
+    multiple, reason = tokenizer.spatial_compression_factor, "the tokenizer's compression"
+    if config.model.kind == "dit":
+        if config.data.frames != 1:
+            raise HalationError(f"data.frames is {config.data.frames}, but a DiT trains on pictures; set it to 1")
+        patch = config.model.patch_size
+        multiple, reason = multiple * patch, f"the tokenizer's {multiple} times model.patch_size {patch}"
+    buckets = config.data.framing.buckets
+    for size in buckets:
+        check_size(size, multiple, "data.size" if len(buckets) == 1 else "a bucket of data.size", reason)
 
 
 def open_data(config: Config, run: RunFolder, checkpoint: Checkpoint | None, world: World) -> Dataset:
@@ -49,6 +64,12 @@ def sample_order(config: Config, dataset: Dataset) -> SampleOrder:
     )
 
 
+def least_micro_batches(config: Config, dataset: Dataset, model: DiffusionModel, data_ranks: int) -> int:
+    if model.packs_one_shape and len({(sample.size, sample.frames) for sample in dataset.samples}) > 1:
+        return config.data.global_batch_size // data_ranks
+    return config.trainer.grad_accum_iter
+
+
 class Feed:
     def __init__(
         self, config: Config, dataset: Dataset, order: SampleOrder, model: DiffusionModel, layout: Layout
@@ -60,9 +81,7 @@ class Feed:
             self._cache.check_apart_from(dataset)
         self.encoder = BatchEncoder(model.tokenizer, layout.sequence, parallel.vae_mode, parallel.vae_halo_latents)
         loader = Loader(dataset, order.training, self._cache, model.sound_format, self.encoder.frames_needed)
-        accumulation = config.trainer.grad_accum_iter
-        if model.packs_one_shape and len({(sample.size, sample.frames) for sample in dataset.samples}) > 1:
-            accumulation = data.global_batch_size // layout.data_ranks
+        accumulation = least_micro_batches(config, dataset, model, layout.data_ranks)
         sharing = Sharing(
             model.cost, model.token_budget, accumulation, layout.data_rank, layout.data_ranks, layout.sequence
         )

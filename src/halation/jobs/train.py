@@ -14,11 +14,10 @@ from halation.data.order import SampleOrder
 from halation.data.resuming import changes
 from halation.devices import dtype_name
 from halation.errors import HalationError
-from halation.geometry import check_size
 from halation.jobs.callbacks import build_callbacks
 from halation.jobs.config import SOURCE_KEYS, ConfigSource, load_config, to_yaml
 from halation.jobs.exhaustion import explaining_exhaustion
-from halation.jobs.feed import Feed, open_data, sample_order
+from halation.jobs.feed import Feed, check_framing, open_data, sample_order
 from halation.jobs.first_format import CONTENTS_KEY, contents_then
 from halation.jobs.model import build_model, build_tokenizer, prepare_for_training
 from halation.jobs.pretrained import base_identity, check_latents, open_pipeline, text_identity
@@ -90,7 +89,7 @@ def _build(
 ) -> tuple[TrainState, Feed, Layout]:
     pipeline = open_pipeline(config)  # first, because the tokenizer usually comes from it
     tokenizer = build_tokenizer(config)
-    _check_framing(config, tokenizer)  # before the scan, which may be long
+    check_framing(config, tokenizer)  # before the scan, which may be long
     if pipeline:
         check_latents(pipeline, tokenizer, config.tokenizer.path)
     layout = lay_out(config.parallel, world, tokenizer.device)
@@ -116,18 +115,6 @@ def _build(
     if checkpoint:
         state.restore(checkpoint)
     return state, feed, layout
-
-
-def _check_framing(config: Config, tokenizer: WanTokenizer) -> None:
-    multiple, reason = tokenizer.spatial_compression_factor, "the tokenizer's compression"
-    if config.model.kind == "dit":
-        if config.data.frames != 1:
-            raise HalationError(f"data.frames is {config.data.frames}, but a DiT trains on pictures; set it to 1")
-        patch = config.model.patch_size
-        multiple, reason = multiple * patch, f"the tokenizer's {multiple} times model.patch_size {patch}"
-    buckets = config.data.framing.buckets
-    for size in buckets:
-        check_size(size, multiple, "data.size" if len(buckets) == 1 else "a bucket of data.size", reason)
 
 
 def _shared_settings(config: Config) -> dict[str, Any]:

@@ -45,11 +45,11 @@ def test_named_hardware_is_an_estimate_with_its_assumptions(config_path):
     assert "989 TFLOPS" in text and "It fits in 80 GiB." in text
 
 
-@pytest.mark.parametrize(("steps", "pays"), [(2, False), (20, True)])
+@pytest.mark.parametrize(("steps", "pays"), [(0, False), (2, False), (20, True)])
 def test_caching_pays_once_the_run_repeats_samples(config_path, steps, pays):
     planned = plan(config_path, [f"trainer.max_iter={steps}"], "H100")
     assert planned.caching.pays == pays == ("Set data.cache" in describe(planned))
-    assert planned.caching.fill_seconds / planned.caching.saved_seconds == pytest.approx(42 / (8 * steps))
+    assert planned.caching.saved_seconds / planned.caching.fill_seconds == pytest.approx(8 * steps / 42)
 
 
 def test_sharding_divides_the_state_and_costs_messages():

@@ -13,6 +13,7 @@ from halation.jobs.evaluate.features import Dinov2
 from halation.jobs.evaluate.frechet import LEAST_ROWS, frechet_distance
 from halation.jobs.evaluate.sets import FRAMES_PER_CLIP, Real, Sampling
 from halation.jobs.evaluate.subject import Subject
+from halation.jobs.exhaustion import explaining_exhaustion
 from halation.models.base import DiffusionModel
 
 FORMAT_VERSION = 1
@@ -20,6 +21,7 @@ FORMAT_VERSION = 1
 log = logging.getLogger(__name__)
 
 
+@explaining_exhaustion("Evaluate on a device with more memory.")
 def evaluate(subject: Subject, num: int, sampling: Sampling, features: str) -> dict[str, Any]:
     """The results are also kept as the run's `eval.json`."""
     model, dinov2 = subject.model, Dinov2(features, subject.model.device)

@@ -30,6 +30,7 @@ class Subject:
     config: Config
     dataset: Dataset
     order: SampleOrder
+    cfg_scale: float  # that suits the model
 
     def held_out_loss(self) -> tuple[float | None, int]:
         """With the samples and the noise of the run's own validation, and the number of those that could be read."""
@@ -65,7 +66,9 @@ def open_run(
     except HalationError as error:
         raise HalationError(f"{error}\nIf the run's data has moved, name it with --data.") from error
     order = sample_order(config, dataset)
-    return Subject(folder, saved.step, saved.load(ema), ema and config.ema.enabled, config, dataset, order)
+    return Subject(
+        folder, saved.step, saved.load(ema), ema and config.ema.enabled, config, dataset, order, saved.cfg_scale
+    )
 
 
 def _config(saved: Saved, data: Path | None) -> Config:

@@ -10,6 +10,7 @@ from halation.data.order import SampleOrder
 from halation.devices import dtype_name
 from halation.flops import Work
 from halation.jobs import model as building
+from halation.jobs.feed import check_framing
 from halation.jobs.plan.inputs import find_dataset, imagine_dataset
 from halation.jobs.plan.machine import Machine
 from halation.jobs.plan.network import Network
@@ -17,9 +18,8 @@ from halation.jobs.plan.text import leave_text_unencoded
 from halation.jobs.plan.tokenizer import Encoding, find_shape
 from halation.jobs.plan.tracing import Stretch
 from halation.jobs.plan.workload import Pack, Step, cost_of, draw_steps, packs_of, pixel_bytes, share_out, tokens_of
-from halation.jobs.train import _check_framing
+from halation.jobs.pretrained import open_pipeline
 from halation.models.checkpointing import checkpoint_blocks
-from halation.models.pipeline import Pipeline
 from halation.parallel.layout import check_fit
 from halation.training.config import Config
 
@@ -52,17 +52,18 @@ class Variant(NamedTuple):
 
 
 class Job:
-    """Refuses what training would, in training's words."""
+    """Refuses the layouts, sizes and data that training would, in training's words."""
 
     def __init__(self, config: Config, machine: Machine) -> None:
         check_fit(config.parallel, machine.devices, config.data.global_batch_size, config.trainer.grad_accum_iter)
         self.config, self.machine = config, machine
+        pipeline = open_pipeline(config)
         shape, assumption = find_shape(config.tokenizer.path)
         self.assumptions = [assumption] if assumption else []
         self.encoding = Encoding(shape, config.tokenizer, machine)
-        _check_framing(config, self.encoding.tokenizer)
-        if config.pretrained:
-            Pipeline(config.pretrained).check_tokenizer(self.encoding.tokenizer, config.tokenizer.path)
+        check_framing(config, self.encoding.tokenizer)
+        if pipeline:
+            pipeline.check_tokenizer(self.encoding.tokenizer, config.tokenizer.path)
         dataset = find_dataset(config)
         self.has_data = dataset is not None
         if dataset is None:
@@ -95,7 +96,7 @@ class Job:
             config = config.model_copy(update={"trainer": config.trainer.model_copy(update={"precision": precision})})
             with _silenced(building.log, not self.machine.is_cpu or bool(self._networks)):
                 model = building.build_model(config, self._facts, self.encoding.tokenizer)
-            checkpoint_blocks(model.network.get_submodule("blocks").children(), config.model.activation_checkpointing)
+            checkpoint_blocks(model.blocks, config.model.activation_checkpointing)
             leave_text_unencoded(model)
             self._networks[key] = Network(model, is_sharded)
         return self._networks[key]

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from halation.data.filling import _PIXELS_PER_CALL
+from halation.data.filling import CLIPS_PER_CALL, PIXELS_PER_CALL
 from halation.jobs.plan.job import Job, Variant
 from halation.jobs.plan.machine import GIB
 from halation.jobs.plan.network import Weight
@@ -92,7 +92,7 @@ def _filled_at_once(job: Job, samples: Pack) -> Pack:
     longest = max(samples, key=lambda drawn: pixel_bytes([drawn]))
     size, frames = shape = longest.sample.size, longest.sample.frames
     alike = sum(windows_of(each) for each in job.dataset.samples if (each.size, each.frames) == shape)
-    return [longest] * min(-(-_PIXELS_PER_CALL // (frames * size.width * size.height)), alike, 64)
+    return [longest] * min(-(-PIXELS_PER_CALL // (frames * size.width * size.height)), alike, CLIPS_PER_CALL)
 
 
 def _passes(variant: Variant, stretches: list[Stretch], trained: int, accumulates: bool) -> Iterator[tuple[str, Parts]]:

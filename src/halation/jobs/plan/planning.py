@@ -81,7 +81,7 @@ def _caching(job: Job, counts: Counts, timing: Timing) -> tuple[int, Caching]:
     if not job.has_data:
         draws = config.trainer.max_iter * config.data.global_batch_size
         size = round(draws * fmean(encoding.cache_bytes([sample]) for sample in samples))
-        return size, Caching(bool(config.data.cache), run_seconds, run_seconds, pays=False)
+        return size, Caching(bool(config.data.cache), run_seconds, run_seconds, pays=None)
     flops = sum(windows_of(sample) * encoding.flops(sample.size, sample.frames) for sample in samples)
     fill_seconds = timing.live_seconds * flops / counts.encoding
     return encoding.cache_bytes(samples), Caching(

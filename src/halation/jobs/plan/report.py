@@ -25,7 +25,7 @@ class Caching:
     is_used: bool
     fill_seconds: float
     saved_seconds: float  # over the run
-    pays: bool
+    pays: bool | None  # None without the data
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,8 @@ def _on_fit(plan: Plan) -> str:
 
 
 def _on_caching(caching: Caching) -> str:
+    if caching.pays is None:
+        return "Caching latents pays once samples are seen more than once; set data.path to find out."
     verdict = "pays" if caching.pays else "does not pay in one run"
     change = " Set data.cache=FOLDER." if caching.pays and not caching.is_used else ""
     return (

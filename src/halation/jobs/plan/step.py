@@ -13,7 +13,7 @@ from halation.jobs.plan.tracing import all_operations
 from halation.jobs.plan.workload import Drawn, Pack, cost_of, packs_of, tokens_of
 
 _MOST_COUNTED_PACKS, _MOST_COUNTED_TOKENS = 64, 100_000
-_MOST_READ, _READING_SECONDS = 16, 1.0
+_MOST_READ, _READING_SECONDS = 16, 4.0
 _GPU_HOP_SECONDS, _CPU_HOP_SECONDS = 5e-6, 1e-3  # for each rank that a collective passes, whatever its size
 
 
@@ -82,10 +82,10 @@ def time_step(job: Job, variant: Variant, counts: Counts, speed: Speed) -> Timin
     sent, for_weights, for_tokens = _communicate(job, variant, len(rounds) / steps, exchanged, speed)
     # A GPU gathers the next block's weights while it computes.
     seconds["communication"] = for_tokens + (for_weights if job.machine.is_cpu else max(for_weights - model, 0))
-    if not config.data.cache:
-        workers = config.data.num_workers
-        seconds["reading"] = max(reading / workers - sum(seconds.values()), 0) if workers else reading
-    return Timing({name: each for name, each in seconds.items() if each}, sent, encoding + seconds.get("reading", 0))
+    workers, busy = config.data.num_workers, sum(seconds.values()) - seconds["tokenizer"] + encoding
+    waiting = max(reading / workers - busy, 0) if workers else reading
+    seconds["reading"] = 0 if config.data.cache else waiting
+    return Timing({name: each for name, each in seconds.items() if each}, sent, encoding + waiting)
 
 
 def _communicate(

@@ -12,6 +12,7 @@ from halation.data.order import SampleOrder
 from halation.data.packing import pack
 from halation.data.samples import Sample
 from halation.jobs.callbacks import build_callbacks
+from halation.jobs.feed import least_micro_batches
 from halation.models.base import DiffusionModel
 from halation.training.config import Config
 
@@ -34,7 +35,7 @@ def draw_steps(config: Config, dataset: Dataset, order: SampleOrder, model: Diff
         max(model.cost(shape_of(sample, caption)) for caption in sample.record.captions or ("",))
         for sample in dataset.samples
     ]
-    hooks, last = build_callbacks(config.callbacks), config.trainer.max_iter
+    hooks, last = build_callbacks(config.callbacks), max(config.trainer.max_iter, 1)
     first = next((hook.hit_thres for hook in hooks if isinstance(hook, MFUCallback) and hook.hit_thres < last), 0)
     count = min(max(_MOST_DRAWS // order.batch_size, 1), _MOST_STEPS)
     return [
@@ -46,9 +47,8 @@ def draw_steps(config: Config, dataset: Dataset, order: SampleOrder, model: Diff
 def share_out(
     batches: list[list[Drawn]], config: Config, dataset: Dataset, model: DiffusionModel, devices: int
 ) -> list[Step]:
-    groups, least = devices // config.parallel.sequence_parallel_size, config.trainer.grad_accum_iter
-    if model.packs_one_shape and len({(sample.size, sample.frames) for sample in dataset.samples}) > 1:
-        least = config.data.global_batch_size // groups
+    groups = devices // config.parallel.sequence_parallel_size
+    least = least_micro_batches(config, dataset, model, groups)
     return [
         [
             [[batch[place] for place in places] for places in packs]
