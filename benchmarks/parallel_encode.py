@@ -25,7 +25,7 @@ def arguments():
     parser.add_argument("--latents", type=int, default=64)
     parser.add_argument("--version", choices=["2.1", "2.2"], default="2.2")
     parser.add_argument("--width", type=int, help="of the first stage; Wan's own by default")
-    parser.add_argument("--size", type=parse_size, default="64x64")
+    parser.add_argument("--size", type=parse_size, default="128x128")
     parser.add_argument("--form", choices=["eager", "jit", "aot"], default="aot")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--store", help="a folder that keeps packages and strategies between runs; none by default")
