@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests' tensors are too small for a second thread to help, and a second process does.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: demo test test-slow test-gpu lint
 
@@ -7,10 +9,10 @@ demo: .venv/.demo
 	$(BIN)/halation demo
 
 test: .venv/.dev
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: .venv/.dev
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 test-gpu: .venv/.dev
 	$(BIN)/pytest -m gpu

@@ -54,9 +54,9 @@ PAGES = [
 ]
 
 
-def shrunk(name, first=None, *_):
+def shrunk(name, first=None, *others):
     """What is added to a command, so that it takes a moment."""
-    if name in ("train", "plan"):
+    if name == "train" or (name == "plan" and "--devices" not in others):
         is_dit = "kind: dit" in Path(first).read_text()
         sizes = ["model.depth=1", "model.hidden_size=32", "model.num_heads=2"] if is_dit else ["data.frames=5"]
         return [

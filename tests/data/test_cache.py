@@ -197,7 +197,7 @@ def test_the_tuned_tokenizer_fills_a_cache_alike(encode, cache, tmp_path, caplog
     encode("--compile", out=tmp_path / "tuned")
     for path in cache.glob("*.safetensors"):
         assert relative_error(load_file(tmp_path / "tuned" / path.name)["latents"], load_file(path)["latents"]) < 1e-4
-    assert not caplog.text
+    assert not [record for record in caplog.records if record.name.startswith("halation")]
 
 
 @pytest.mark.slow

@@ -89,7 +89,8 @@ def test_sigterm_to_one_rank_saves_all_and_a_damaged_shard_is_passed_over(config
     assert "step_000000005/model.00001.safetensors" in resumed.stderr and "Resuming from step 3" in resumed.stderr
     assert_close_losses(run, finished_run, 1e-4)
     options = ("sample", run, "--num", 1, "--num-steps", 2, "--out")
-    assert finish(start(*options, tmp_path / "two")).stdout == f"Wrote 3 pictures to {tmp_path}/two\n"
+    sampled = finish(start(*options, tmp_path / "two", program=("-m", "--", "halation")))
+    assert sampled.stdout == f"Wrote 3 pictures to {tmp_path}/two\n"
     invoke(*options, tmp_path / "one")
     assert abs(read_clip(tmp_path / "one/2_0.png").astype(int) - read_clip(tmp_path / "two/2_0.png")).max() <= 1
 
