@@ -82,7 +82,7 @@ class KillWorker(Callback):
 
 
 class Once(Callback):
-    """On one rank and in one attempt, which leaves `mark`: a signal or an error in mid-step, or SIGKILL on opening a file."""
+    """On one rank, once, leaving `mark`: a signal or an error in mid-step, or SIGKILL on opening a file."""
 
     def __init__(self, mark, rank, step=None, signal_name=None, opening=None):
         self.mark, self.rank, self.step, self.signal_name, self.opening = Path(mark), rank, step, signal_name, opening
