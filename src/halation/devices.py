@@ -2,8 +2,8 @@
 
 import sysconfig
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -41,8 +41,28 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    if device.type != "cpu":
+        torch.get_device_module(device).synchronize(device)
+
+
+def device_name(device: torch.device) -> str:
+    return "cpu" if device.type == "cpu" else torch.get_device_module(device).get_device_name(device)
+
+
+def loops_over_experts(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether PyTorch's grouped matmul waits for this GPU, and then launches one matmul for each expert."""
+    if device.type != "cuda":
+        return False
+    return (
+        dtype != torch.bfloat16 or bool(torch.version.hip) or torch.cuda.get_device_capability(device)[0] not in (9, 10)
+    )
+
+
+def forked_rng(device: torch.device) -> AbstractContextManager[None]:
+    """Put back the random state of the host and of this device, and leave the other devices alone."""
+    if device.type == "cpu":
+        return torch.random.fork_rng([])
+    return torch.random.fork_rng([device], device_type=device.type)
 
 
 def seconds_taken(work: Callable[[], object], device: torch.device) -> float:
@@ -53,16 +73,23 @@ def seconds_taken(work: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def without_tf32(device: torch.device) -> AbstractContextManager[None]:
+@contextmanager
+def without_tf32(device: torch.device) -> Iterator[None]:
     """cuDNN rounds the inputs of a float32 conv to 10 bits unless it is told not to."""
-    cudnn = torch.backends.cudnn
-    if device.type != "cuda":
-        return nullcontext()
-    return cudnn.flags(cudnn.enabled, cudnn.benchmark, deterministic=cudnn.deterministic, allow_tf32=False)
+    # The older `allow_tf32` flags raise once a caller has used this newer setting, so they are never touched.
+    conv = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    if device.type != "cuda" or conv.fp32_precision != "tf32":
+        yield
+        return
+    conv.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        conv.fp32_precision = "tf32"
 
 
-def missing_for_compile(device: torch.device) -> str | None:
-    """What torch.compile needs and this machine lacks."""
+def missing_for_compile(device: torch.device, *, ahead: bool = False) -> str | None:
+    """What torch.compile needs and this machine lacks. Compiling `ahead` of time needs a little more."""
     from torch._inductor.cpp_builder import get_cpp_compiler
 
     try:
@@ -73,9 +100,19 @@ def missing_for_compile(device: torch.device) -> str | None:
         return "Python's headers (install python3-dev)"
     if device.type == "cuda" and find_spec("triton") is None:
         return "Triton (pip install triton)"
+    if device.type == "cuda" and ahead and not _has_gpu_toolkit():
+        return "the CUDA toolkit (install it, and name its folder in CUDA_HOME)"
     return None
 
 
-def require_compiler(device: torch.device, wanted_by: str) -> None:
-    if missing := missing_for_compile(device):
+def _has_gpu_toolkit() -> bool:
+    """AOTInductor compiles its wrapper against the toolkit's headers, which PyTorch's wheels do not stand in for."""
+    from torch.utils import cpp_extension
+
+    home = cpp_extension.ROCM_HOME if torch.version.hip else cpp_extension.CUDA_HOME
+    return bool(home) and Path(str(home), "include").is_dir()
+
+
+def require_compiler(device: torch.device, wanted_by: str, *, ahead: bool = False) -> None:
+    if missing := missing_for_compile(device, ahead=ahead):
         raise HalationError(f"{wanted_by} needs {missing}")

@@ -2,9 +2,8 @@ import pytest
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
 
+from halation.data.draws import draw
 from halation.models import flow
-
-CPU = torch.device("cpu")
 
 
 def test_the_exact_velocity_carries_noise_to_a_gaussian():
@@ -33,5 +32,5 @@ def test_noising_and_sampling_match_diffusers():
 
 
 def test_noise_levels_are_logit_normal_and_shifted():
-    logits = flow.draw_sigma(flow.SampleRandomness(range(4000), CPU), shift=torch.e).logit()
+    logits = flow.logit_normal_sigma(draw(list(range(4000)), 1, [0] * 4000).levels, shift=torch.e).logit()
     assert (float(logits.mean()), float(logits.std())) == pytest.approx((1, 1), abs=0.05)

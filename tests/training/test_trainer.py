@@ -93,7 +93,7 @@ def test_an_update_is_pytorchs_clipped_adamw():
         norm = torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.5)
         adam.step()
         adam.zero_grad()
-        assert optimizer.step(step, torch.zeros(())) == pytest.approx(float(norm), rel=1e-4)
+        assert float(optimizer.step(step, torch.zeros(())).grad_norm) == pytest.approx(float(norm), rel=1e-4)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 

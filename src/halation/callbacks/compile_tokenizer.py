@@ -89,7 +89,8 @@ class AOTCompileTokenizer(_DelayedCompile):
         self.warmup_resolutions, self.timeout_s = warmup_resolutions or [], timeout_s
 
     def check(self, model: DiffusionModel) -> None:
-        super().check(model)
+        if self.enabled:
+            require_compiler(model.device, type(self).__name__, ahead=True)
         for size in parse_resolutions(self.warmup_resolutions) if self.enabled else ():
             model.tokenizer.check_size(size, "one of warmup_resolutions")
 

@@ -1,9 +1,9 @@
 """A grid of samples during training: a row for each guidance scale, a column for each class."""
 
+from functools import partial
 from typing import cast
 
 import numpy as np
-import torch
 
 from halation.callbacks.sampling import SamplingCallback
 from halation.data.pixels import to_pictures
@@ -45,11 +45,14 @@ class DiTImageSampleCallback(SamplingCallback):
         dit = cast(DiTModel, model)
         class_ids = self.class_ids or list(range(min(_DEFAULT_CLASSES, dit.num_classes)))
         seeds = [self.seed + column for column in range(len(class_ids))]
-        rows = [
-            dit.generate_image(class_ids=class_ids, num_steps=self.num_steps, cfg_scale=scale, seed=seeds)
-            for scale in self.cfg_scales
-        ]
+
+        def row(scale: float) -> np.ndarray:
+            return to_pictures(
+                dit.generate_image(class_ids=class_ids, num_steps=self.num_steps, cfg_scale=scale, seed=seeds)
+            )
+
+        rows = [self._generated(partial(row, scale)) for scale in self.cfg_scales]
         caption = (
             f"columns: classes {class_ids}; rows: scales {self.cfg_scales}; {self.num_steps} steps; seed {self.seed}"
         )
-        return to_pictures(torch.stack(rows)), caption
+        return np.stack(rows), caption

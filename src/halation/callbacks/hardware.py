@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from halation.devices import dtype_name, seconds_taken, without_tf32
+from halation.devices import device_name, dtype_name, seconds_taken, without_tf32
 from halation.errors import HalationError
 
 
@@ -34,11 +34,12 @@ class DataSheet(NamedTuple):
     link_gb_s: float  # within a node
     network_gb_s: float  # between nodes, in the maker's reference system
     node_size: int = 8
+    has_grouped_matmul: bool = True  # a kernel of PyTorch's, in bfloat16
 
 
 # The first pattern that matches counts.
 DATA_SHEETS = {
-    "A100": DataSheet(r"A100", 312, 19.5, 80, 2039, 300, 25),
+    "A100": DataSheet(r"A100", 312, 19.5, 80, 2039, 300, 25, has_grouped_matmul=False),
     "H100_NVL": DataSheet(r"H100 NVL", 835, 60, 94, 3900, 64, 25),  # Its NVLink joins only pairs, so this is PCIe.
     "H100_PCIe": DataSheet(r"H100 PCIe", 756, 51, 80, 2000, 64, 25),
     "H100": DataSheet(r"H100", 989, 67, 80, 3350, 450, 50),
@@ -46,25 +47,25 @@ DATA_SHEETS = {
     "B200": DataSheet(r"B200", 2250, 75, 180, 8000, 900, 50),
     # As Cosmos rates it, so that figures compare; torchtitan uses 2500.
     "GB200": DataSheet(r"GB200", 2250, 80, 186, 8000, 900, 50, node_size=72),
-    "MI300X": DataSheet(r"MI300X", 1300, 163, 192, 5300, 448, 50),
+    "MI300X": DataSheet(r"MI300X", 1300, 163, 192, 5300, 448, 50, has_grouped_matmul=False),
 }
 _PROBE_SECONDS = 2  # Long enough to outlast a busy moment, which would understate the peak and flatter MFU.
 
 
-def listed_name(device_name: str) -> str | None:
-    if "MIG" in device_name:  # a slice of a GPU
+def listed_name(reported: str) -> str | None:
+    if "MIG" in reported:  # a slice of a GPU
         return None
-    matches = (name for name, sheet in DATA_SHEETS.items() if re.search(rf"\b{sheet.pattern}\b", device_name, re.I))
+    matches = (name for name, sheet in DATA_SHEETS.items() if re.search(rf"\b{sheet.pattern}\b", reported, re.I))
     return next(matches, None)
 
 
-def listed_target(device_name: str, dtype: torch.dtype) -> HardwareTarget | None:
-    name = listed_name(device_name)
+def listed_target(reported: str, dtype: torch.dtype) -> HardwareTarget | None:
+    name = listed_name(reported)
     return HardwareTarget(name, DATA_SHEETS[name].bfloat16_tflops) if name and dtype == torch.bfloat16 else None
 
 
 def find_target(device: torch.device, dtype: torch.dtype) -> HardwareTarget:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    name = device_name(device)
     measured_name = re.sub(r"\W+", "_", f"{name} {dtype_name(dtype)} measured")
     return listed_target(name, dtype) or HardwareTarget(measured_name, _measure_peak(device, dtype) / 1e12)
 

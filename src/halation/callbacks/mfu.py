@@ -1,6 +1,7 @@
 """Model FLOPs utilisation: the work that the steps reported, over the time that they took and the device's peak."""
 
 import logging
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,10 +12,17 @@ from halation.devices import computes_in
 from halation.errors import HalationError
 from halation.flops import Work
 from halation.models.base import DiffusionModel, StepOutput
+from halation.training.clock import Mark
 from halation.training.hooks import EveryN
 from halation.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
+
+
+class _TimedStep(NamedTuple):
+    work: Work
+    began: Mark
+    ended: Mark
 
 
 class MFUCallback(EveryN):
@@ -68,9 +76,7 @@ class MFUCallback(EveryN):
         else:
             self._done.append(self._flops(work)[2])
             if self._compiles == compiles:
-                self._steps += 1
-                self._work += work
-                self._seconds += self._step_began - began
+                self._steps.append(_TimedStep(work, began, self._step_began))
         super().on_training_step_end(model, data_batch, output_batch, loss, iteration)
 
     def every_n_impl(
@@ -82,8 +88,11 @@ class MFUCallback(EveryN):
         loss: Tensor,
         iteration: int,
     ) -> None:
-        steps = max(self._steps, 1)
-        mine = [self._steps, self._seconds / steps, *(flops / steps for flops in self._flops(self._work))]
+        totals, steps = trainer.clock.totals, max(len(self._steps), 1)
+        now, then = totals(trainer.clock.mark()), totals(self._window_began)
+        seconds = sum(totals(step.ended).steady_seconds - totals(step.began).steady_seconds for step in self._steps)
+        work = sum((step.work for step in self._steps), Work())
+        mine = [len(self._steps), seconds / steps, *(flops / steps for flops in self._flops(work))]
         by_rank, by_step = (
             torch.tensor(part, dtype=torch.float64)
             for part in zip(*trainer.world.gather((mine, self._done)), strict=True)
@@ -92,7 +101,7 @@ class MFUCallback(EveryN):
             seconds = float(by_rank[:, 1].max())  # The slowest rank sets the pace.
             model_flops, vae_flops, hardware_flops = by_rank[:, 2:].mean(0).tolist()
             peak = self._target.peak_tflops * 1e12
-            spent = {name: total - self._phases_began[name] for name, total in trainer.clock.seconds.items()}
+            spent = {name: total - then.seconds[name] for name, total in now.seconds.items()}
             trainer.log(
                 {
                     "mfu/avg_flops_per_step": model_flops,
@@ -122,10 +131,9 @@ class MFUCallback(EveryN):
 
     def _start_step(self) -> None:
         clock = self.trainer.clock
-        clock.update()
-        self._step_work, self._step_began, self._compiles = Work(), clock.steady_seconds, clock.steady_compiles
+        self._step_work, self._step_began, self._compiles = Work(), clock.mark(), clock.steady_compiles
 
     def _start_window(self) -> None:
-        self._steps, self._work, self._seconds = 0, Work(), 0.0
+        self._steps: list[_TimedStep] = []  # Their times are read at the report, so that no step waits for the device.
         self._done: list[float] = []  # the hardware's FLOPs in each step
-        self._phases_began = dict(self.trainer.clock.seconds)
+        self._window_began = self.trainer.clock.mark()

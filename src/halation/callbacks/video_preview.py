@@ -1,5 +1,6 @@
 """Clips from a few prompts during training."""
 
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -47,18 +48,17 @@ class VideoPreviewCallback(SamplingCallback):
     def _draw(self, trainer: Trainer, model: DiffusionModel, weights: str, iteration: int) -> tuple[np.ndarray, str]:
         sampler, prompts, strips = cast(TextModel, model), self.prompts or _first_captions(trainer.dataset), []
         task = "text_to_video" if sampler.facts.frames > 1 else "text_to_image"
-        # All before any is written, so that no rank waits for a file inside a collective.
-        clips = [
-            sampler.generate(task, prompt, num_steps=self.num_steps, cfg_scale=self.cfg_scale, seed=self.seed + number)
-            for number, prompt in enumerate(prompts)
-        ]
-        for number, (prompt, clip) in enumerate(zip(prompts, clips, strict=True)):
+        generate = partial(sampler.generate, task, num_steps=self.num_steps, cfg_scale=self.cfg_scale)
+        for number, prompt in enumerate(prompts):
+            clip = self._generated(partial(generate, prompt, seed=self.seed + number))
+            clip = clip._replace(pixels=cast(Tensor, clip.pixels).cpu())  # The next one needs the device's memory.
             pixels = cast(Tensor, clip.pixels)
             shown = np.unique(np.linspace(0, pixels.shape[1] - 1, _STRIP_FRAMES).astype(int))
             strips.append(to_frames(pixels[:, shown.tolist()]))
             if pixels.shape[1] > 1 and trainer.rank == 0:
                 clip.write_video(path := trainer.run.samples / f"{weights}_{iteration:09d}_{number}.mp4")
                 trainer.log_video(f"{self._key}/{weights}_{number}", path, prompt)
+            trainer.world.barrier()  # so that no rank waits for a file inside a collective
         return np.stack(strips), f"rows: {prompts}; scale {self.cfg_scale}"
 
 

@@ -26,6 +26,6 @@ def eval(
     from halation.jobs.evaluate import Sampling, describe, evaluate, open_run
 
     subject = open_run(run, ema, data, tokenizer, base)
-    sampling = Sampling(subject.cfg_scale if cfg_scale is None else cfg_scale, num_steps, seed)
+    sampling = Sampling(subject.saved.cfg_scale if cfg_scale is None else cfg_scale, num_steps, seed)
     results = evaluate(subject, num, sampling, features if frechet else None)
     print(json.dumps(results) if as_json else printable(describe(results)))

@@ -1,10 +1,11 @@
 """What a model is given of the data: a micro-batch, and before that each sample's shape and facts about them all."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from torch import Tensor
 
+from halation.data.draws import Draws
 from halation.geometry import Size
 
 # A [C,T,H,W] clip for each sample. Clips of one shape come stacked, as [B,C,T,H,W].
@@ -18,8 +19,10 @@ class Batch(TypedDict):
     names: list[str]
     captions: list[str]  # empty for a sample with none
     fps: list[float]  # 0 for a picture
+    # The next two stay on the host, where their values can be checked without waiting for the device.
     actions: list[Tensor | None]  # float32 [steps, D] as stored, at `DataFacts.action_fps`, from first frame to last
     sounds: list[Tensor | None]  # float32 [channels, samples] in the model's `SoundFormat`, as long as frames / fps
+    draws: NotRequired[Draws]  # what the seeds give, if the loader has drawn it ahead
 
 
 class SampleShape(NamedTuple):
@@ -37,6 +40,7 @@ class SampleShape(NamedTuple):
 class Cost(NamedTuple):
     tokens: int
     flops: int
+    noise: int = 0  # the values of it that a step may need
 
 
 class SoundFormat(NamedTuple):

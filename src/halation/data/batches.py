@@ -1,7 +1,8 @@
 """A rank's micro-batches, read ahead by worker processes."""
 
+import math
 import signal
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from multiprocessing import connection
 from typing import Any
@@ -11,16 +12,17 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils import data
 
-from halation.data.batch import Batch, Cost, SampleShape
+from halation.data.batch import Batch, Cost
 from halation.data.dataset import Dataset
-from halation.data.facts import costs_of
 from halation.data.latents import Clip, MicroBatch
 from halation.data.loading import Job, Loaded, Loader, Slot
 from halation.data.order import SampleOrder
 from halation.data.packing import pack
 from halation.data.pixels import to_pixels
+from halation.data.prefetch import prefetched
 from halation.errors import HalationError
 from halation.parallel.sequence import SequenceGroup
+from halation.transfers import to_device
 
 _DYING_S = 5
 
@@ -29,7 +31,7 @@ _DYING_S = 5
 class Sharing:
     """How a step's samples are shared out. None of it changes the losses."""
 
-    cost: Callable[[SampleShape], Cost]
+    costs: Sequence[Cost]  # of each sample in the dataset
     token_budget: int | None = None
     micro_batches: int = 1  # the least, on each rank
     rank: int = 0  # among the ranks, or the sequence groups, that take different samples
@@ -65,27 +67,44 @@ class Batches:
     ) -> None:
         self.dataset, self.order = dataset, order
         self._loader, self._sharing, self._workers, self._device = loader, sharing, workers, device
-        # Every sample is costed now, so that one that the model cannot take stops the run at its start.
-        self._costs = costs_of(dataset, sharing.cost)
+
+    @property
+    def most_pixels(self) -> int:
+        """A bound on the pixels of one rank's micro-batch."""
+        share = self._sharing
+        count = -(-self.order.batch_size // (share.ranks * share.micro_batches))
+        pixels = (
+            each.frames * math.prod(each.size) * min(count, (share.token_budget or count * cost.tokens) // cost.tokens)
+            for each, cost in zip(self.dataset.samples, share.costs, strict=True)
+        )
+        return max(pixels) // share.sequence.size
 
     def training(self, start: int, stop: int) -> Generator[MicroBatch]:
         """The micro-batches of steps `start` to `stop`. Close it to end the workers."""
-        steps = ([Slot(*draw) for draw in self.order.draws(step)] for step in range(start, stop))
+        jobs = (job for step in range(start, stop) for job in self._step_jobs(step))
+        if self._workers or self._device.type == "cpu":
+            yield from self._from_loader(jobs)
+        else:  # One thread reads and draws the next micro-batch while the main one keeps the device busy.
+            yield from map(self._finish, prefetched(self._loader.__getitem__, jobs, threads=1))
+
+    def _from_loader(self, jobs: Iterable[Job]) -> Iterator[MicroBatch]:
         loader = data.DataLoader(
             self._loader,
             batch_size=None,
-            sampler=(job for slots in steps for job in self._jobs(slots)),
+            sampler=jobs,
             collate_fn=_unchanged,
             num_workers=self._workers,
-            pin_memory=self._device.type == "cuda",
+            pin_memory=self._device.type != "cpu",
             worker_init_fn=_outlive_signals,
             generator=torch.Generator(),  # or it would draw from the global one
         )
         iterator = iter(loader)
         try:
             yield from map(self._finish, iterator)
-        except (OSError, EOFError) as error:
-            if _loses_a_worker(iterator):
+        except (OSError, EOFError, RuntimeError) as error:
+            # The broken connection is met by whichever thread receives the batch, which for a GPU is the pinning one.
+            is_cut_off = not isinstance(error, RuntimeError) or "Pin memory thread exited" in str(error)
+            if is_cut_off and _loses_a_worker(iterator):
                 raise RuntimeError("DataLoader worker exited while it handed over a batch") from error
             raise
         finally:
@@ -96,14 +115,19 @@ class Batches:
         for start in range(0, len(draws), batch_size):
             slots = [Slot(*draw) for draw in draws[start : start + batch_size]]
             slots += [slots[0]._replace(counts=False)] * (-len(slots) % self._sharing.ranks)
-            for job in self._jobs(slots):
+            for job in self._jobs([slot.sample for slot in slots], slots.__getitem__):
                 yield self._finish(self._loader[job])
 
-    def _jobs(self, slots: list[Slot]) -> list[Job]:
+    def _step_jobs(self, step: int) -> list[Job]:
+        samples = self.order.samples(step)
+        return self._jobs(samples, lambda place: Slot(samples[place], self.order.seed(step, place)))
+
+    def _jobs(self, samples: list[int], slot_at: Callable[[int], Slot]) -> list[Job]:
+        """All ranks work out the same packs from the samples' costs, and each makes the slots of its own."""
         share = self._sharing
-        costs = [self._costs[slot.sample] for slot in slots]
+        costs = [share.costs[index] for index in samples]
         packs = pack(costs, share.ranks, share.micro_batches, share.token_budget)[share.rank]
-        return [Job([slots[place] for place in places], places is packs[-1]) for places in packs]
+        return [Job([slot_at(place) for place in places], places is packs[-1]) for places in packs]
 
     def _finish(self, result: Loaded | HalationError) -> MicroBatch:
         loaded = self._agreed(result)
@@ -117,8 +141,9 @@ class Batches:
             names=[sample.name for sample in samples],
             captions=loaded.captions,
             fps=[sample.fps for sample in samples],
-            actions=self._moved(loaded.actions),
-            sounds=self._moved(loaded.sounds),
+            actions=loaded.actions,
+            sounds=loaded.sounds,
+            draws=loaded.draws.to(self._device),
         )
         shapes = [
             Clip(sample.size, sample.frames, next(cached) if slot.cached else None)
@@ -129,10 +154,10 @@ class Batches:
     def _agreed(self, loaded: Loaded | HalationError) -> Loaded:
         """The ranks of a sequence group read different frames, so only one of them may have met a file's damage."""
         while not isinstance(loaded, HalationError):
-            slots, group = loaded.job.slots, self._sharing.sequence.group
+            slots, group = loaded.job.slots, self._sharing.sequence.host_group
             if group is None:
                 return loaded
-            mine = torch.tensor([[slot.attempt, not slot.cached] for slot in slots], device=self._device)
+            mine = torch.tensor([[slot.attempt, not slot.cached] for slot in slots])
             bounds = torch.stack([mine, -mine])
             dist.all_reduce(bounds, dist.ReduceOp.MAX, group)
             if torch.equal(bounds[0], -bounds[1]):
@@ -145,8 +170,8 @@ class Batches:
 
     def _moved(self, values: Any) -> Any:
         if isinstance(values, Tensor):
-            return values.to(self._device, non_blocking=True)
-        return values and [self._moved(value) for value in values]
+            return to_device(values, self._device)
+        return [to_device(value, self._device) for value in values]
 
 
 def _unchanged(loaded: Any) -> Any:

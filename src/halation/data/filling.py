@@ -22,6 +22,7 @@ from halation.media import Source
 from halation.parallel.world import World
 from halation.terminal import progress
 from halation.tokenizer import WanTokenizer
+from halation.transfers import to_device
 
 MAX_WINDOW_PIXELS = 2**29  # 6 GiB as floats
 
@@ -130,7 +131,7 @@ def _encode(
     with progress("Encoding", len(jobs)) as advance:
         for group in _groups(prefetched(read, jobs, threads)):
             sound = [torch.from_numpy(clip) for _, clip in group if isinstance(clip, np.ndarray)]
-            latents = iter(encode_clips(tokenizer, [to_pixels(clip.to(tokenizer.device)) for clip in sound])[0])
+            latents = iter(encode_clips(tokenizer, [to_pixels(to_device(clip, tokenizer.device)) for clip in sound])[0])
             for path, clip in group:
                 sample, windows = entries[path], begun.setdefault(path, [])
                 if isinstance(clip, HalationError):

@@ -36,7 +36,16 @@ class BatchEncoder:
         self, tokenizer: WanTokenizer, sequence: SequenceGroup, mode: Literal["ring", "halo"], halo_latents: int
     ) -> None:
         self._tokenizer, self._sequence = tokenizer, sequence
-        self._parallel = ParallelEncoder(tokenizer, sequence.group, mode, halo_latents) if sequence.size > 1 else None
+        self._parallel = None
+        if sequence.size > 1:
+            self._parallel = ParallelEncoder(
+                tokenizer,
+                sequence.group,
+                mode,
+                halo_latents,
+                host_group=sequence.host_group,
+                return_group=sequence.return_group,
+            )
 
     def frames_needed(self, place: int, places: int, size: Size, frames: int) -> list[int] | None:
         owner = self._owner(place, places, frames)

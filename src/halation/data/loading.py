@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils import data
 
-from halation.data.batch import Clips, SoundFormat
+from halation.data.batch import Clips, Cost, SoundFormat
 from halation.data.cache import DamagedEntry, LatentCache, read_window
 from halation.data.dataset import Dataset
+from halation.data.draws import Draws, draw
 from halation.data.pixels import stacked
 from halation.data.samples import Sample, View
 from halation.errors import HalationError
@@ -50,6 +51,7 @@ class Loaded(NamedTuple):
     latents: Clips  # of those that are cached
     actions: list[Tensor | None]
     sounds: list[Tensor | None]
+    draws: Draws
 
 
 class _Item(NamedTuple):
@@ -70,9 +72,12 @@ class Loader(data.Dataset):
         cache: LatentCache | None,
         sound: SoundFormat | None,
         frames_needed: FramesNeeded,
+        costs: Sequence[Cost],
+        chances: int,
     ) -> None:
+        """`costs` give the length of each sample's noise, and `chances` the uniform draws that come before it."""
         self._dataset, self._spares, self._cache, self._sound = dataset, spares, cache, sound
-        self._frames_needed = frames_needed
+        self._frames_needed, self._costs, self._chances = frames_needed, costs, chances
         self._reported: set[str] = set()
         alike = defaultdict(list)
         for index in spares:
@@ -88,8 +93,9 @@ class Loader(data.Dataset):
             items.append(item)
         slots, indices, captions, clips, latents, actions, sounds = map(list, zip(*items, strict=True))
         # Stacked where they can be, because each tensor that leaves a worker costs a file descriptor.
-        present = (stacked([value for value in values if value is not None]) for values in (clips, latents))
-        return Loaded(job._replace(slots=slots), indices, captions, next(present), next(present), actions, sounds)
+        read, cached = (stacked([value for value in values if value is not None]) for values in (clips, latents))
+        draws = draw([slot.seed for slot in slots], self._chances, [self._costs[index].noise for index in indices])
+        return Loaded(job._replace(slots=slots), indices, captions, read, cached, actions, sounds, draws)
 
     def _first_readable(self, slot: Slot, place: int, places: int) -> _Item | None:
         for attempt in range(slot.attempt, MAX_BAD_IN_A_ROW):

@@ -47,13 +47,20 @@ class SampleOrder:
         self.batch_size, self._seed = batch_size, seed
         self._epoch, self._epoch_order = -1, self.training
 
-    def draws(self, step: int) -> list[Draw]:
+    def samples(self, step: int) -> list[int]:
         """The global batch after `step` finished steps. Batches run on across epochs, so no sample is dropped."""
-        draws = []
-        for place in range(self.batch_size):
-            epoch, position = divmod(step * self.batch_size + place, len(self.training))
+        indices: list[int] = []
+        while missing := self.batch_size - len(indices):
+            epoch, position = divmod(step * self.batch_size + len(indices), len(self.training))
             if epoch != self._epoch:
                 shuffler = np.random.default_rng([_SHUFFLE, self._seed, epoch])
                 self._epoch, self._epoch_order = epoch, shuffler.permutation(self.training)
-            draws.append((int(self._epoch_order[position]), derive_seed(_TRAINING_NOISE, self._seed, step, place)))
-        return draws
+            indices += self._epoch_order[position : position + missing].tolist()
+        return indices
+
+    def seed(self, step: int, place: int) -> int:
+        """Deriving one takes far longer than finding a sample, so a rank asks for those of its own places alone."""
+        return derive_seed(_TRAINING_NOISE, self._seed, step, place)
+
+    def draws(self, step: int) -> list[Draw]:
+        return [(index, self.seed(step, place)) for place, index in enumerate(self.samples(step))]

@@ -1,5 +1,6 @@
 """Sharing a step's samples among ranks and micro-batches, by what they cost."""
 
+import heapq
 from collections.abc import Sequence
 
 from halation.data.batch import Cost
@@ -33,13 +34,20 @@ def _fill(costs: Sequence[Cost], count: int, token_budget: int | None, singly: b
             return None
         return [list(range(index * total // count, (index + 1) * total // count)) for index in range(count)]
     packs: list[list[int]] = [[] for _ in range(count)]
-    tokens, flops = [0] * count, [0] * count
+    tokens, least = [0] * count, min(cost.tokens for cost in costs)
+    cheapest = [(0, 0, index) for index in range(count)]  # a heap of each pack's FLOPs, samples and index
+    budget = token_budget or sum(cost.tokens for cost in costs)
     for place in sorted(range(total), key=lambda place: -costs[place].flops):
-        cost = costs[place]
-        roomy = (index for index in range(count) if not token_budget or tokens[index] + cost.tokens <= token_budget)
-        if (chosen := min(roomy, key=lambda index: (flops[index], len(packs[index])), default=None)) is None:
+        cost, passed_over = costs[place], []
+        while cheapest and tokens[cheapest[0][2]] + cost.tokens > budget:
+            passed_over.append(heapq.heappop(cheapest))
+        if not cheapest:
             return None
+        flops, samples, chosen = cheapest[0]
         packs[chosen].append(place)
         tokens[chosen] += cost.tokens
-        flops[chosen] += cost.flops
+        heapq.heapreplace(cheapest, (flops + cost.flops, samples + 1, chosen))
+        for entry in passed_over:
+            if tokens[entry[2]] + least <= budget:
+                heapq.heappush(cheapest, entry)
     return [sorted(places) for places in packs]

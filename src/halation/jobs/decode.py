@@ -30,6 +30,7 @@ def decode_latents(latents: Path, source: str, out: Path, window: int) -> list[P
     if out.suffix and not names_a_file and not out.is_dir() and not latents.is_dir():
         raise HalationError(f"--out {out} must end in .mp4 or .png, or be a folder")
     tokenizer = load_tokenizer(source, device=default_device())
+    tokenizer.fit_budget()
     stems, written = Counter(entry.name.partition(".")[0] for entry in entries), []
     with progress("Decoding", len(entries)) as advance:
         for entry in entries:

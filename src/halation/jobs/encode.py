@@ -36,6 +36,7 @@ def encode_dataset(
         device = default_device()
         dtype = dtype or ("float32" if device.type == "cpu" else "auto")
         tokenizer = load_tokenizer(source, resolve_dtype(dtype, device), device)
+        tokenizer.fit_budget()
         for size in framing.buckets:
             tokenizer.check_size(size, "--size")
         cache, kept = LatentCache(out, tokenizer), scan_path(out, path)

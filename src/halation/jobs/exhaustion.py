@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
+from halation.device_memory import is_out_of_memory
 from halation.errors import HalationError, first_line
 
 
@@ -16,6 +15,6 @@ def explaining_exhaustion(remedy: str) -> Iterator[None]:
         cause = first_line(error)
         if "DataLoader worker" in cause:
             raise HalationError(f"{cause}\nMemory or /dev/shm may have run out; lower data.num_workers.") from error
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in cause:
+        if is_out_of_memory(error):
             raise HalationError(f"out of memory: {cause}\n{remedy}") from error
         raise

@@ -6,6 +6,7 @@ from pathlib import Path
 from halation.data.batches import Batches, Sharing
 from halation.data.cache import LatentCache, scan_path
 from halation.data.dataset import Dataset, open_dataset
+from halation.data.facts import costs_of
 from halation.data.filling import fill_cache
 from halation.data.latents import BatchEncoder
 from halation.data.loading import Loader
@@ -16,7 +17,7 @@ from halation.errors import HalationError
 from halation.geometry import check_size
 from halation.jobs.first_format import CONTENTS_KEY, accepted_then
 from halation.models.base import DiffusionModel
-from halation.models.text_model import TextModel
+from halation.models.text_model import MakeRoom, TextModel
 from halation.parallel.layout import Layout
 from halation.parallel.world import World
 from halation.tokenizer import WanTokenizer
@@ -80,20 +81,21 @@ class Feed:
         if self._cache:
             self._cache.check_apart_from(dataset)
         self.encoder = BatchEncoder(model.tokenizer, layout.sequence, parallel.vae_mode, parallel.vae_halo_latents)
-        loader = Loader(dataset, order.training, self._cache, model.sound_format, self.encoder.frames_needed)
+        # Every sample is costed now, so that one that the model cannot take stops the run at its start.
+        costs, needed = costs_of(dataset, model.cost), self.encoder.frames_needed
+        loader = Loader(dataset, order.training, self._cache, model.sound_format, needed, costs, model.chances)
         accumulation = least_micro_batches(config, dataset, model, layout.data_ranks)
-        sharing = Sharing(
-            model.cost, model.token_budget, accumulation, layout.data_rank, layout.data_ranks, layout.sequence
-        )
+        sharing = Sharing(costs, model.token_budget, accumulation, layout.data_rank, layout.data_ranks, layout.sequence)
         self.batches = Batches(dataset, order, loader, sharing, data.num_workers, model.device)
 
-    def encode_ahead(self, run: RunFolder) -> None:
+    def encode_ahead(self, run: RunFolder, make_room: MakeRoom) -> None:
         """The captions, for a model with a text encoder, and whatever the latent cache lacks."""
         if isinstance(self._model, TextModel):
             captions = (caption for each in self.batches.dataset.samples for caption in each.record.captions)
             if self._cache and self._world.rank == 0:
                 self._cache.prepare()
-            self._model.prepare_text(captions, (self._cache.folder if self._cache else run.path) / "text", self._world)
+            folder = (self._cache.folder if self._cache else run.path) / "text"
+            self._model.prepare_text(captions, folder, self._world, make_room)
         if self._cache is None:
             return
         dataset, tokenizer = self.batches.dataset, self._model.tokenizer

@@ -9,13 +9,14 @@ import torch
 from halation import files
 from halation.data.framing import Framing
 from halation.data.pool import ClipPool
-from halation.devices import default_device
+from halation.devices import default_device, forked_rng
 from halation.errors import HalationError
 from halation.geometry import Size, VAEShape, check_frames, check_size
 from halation.jobs.data import check_fps, open_any
 from halation.tokenizer.sources import CONFIG_FILE
 from halation.tokenizer.weights import save_tokenizer
 from halation.training.tokenizer_fit import fit, measure, new_vae
+from halation.transfers import to_device
 
 _FRAMES_HELD = 257  # of each video
 
@@ -60,9 +61,9 @@ def fit_tokenizer(
     device = default_device()
 
     def draw(stills: bool) -> torch.Tensor:
-        return pool.draw(batch_size, stills).to(device)
+        return to_device(pool.draw(batch_size, stills), device)
 
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with forked_rng(device):
         torch.manual_seed(seed)
         vae = new_vae(shape).to(device)
         fit(vae, draw, steps, lr)

@@ -3,11 +3,12 @@
 import logging
 
 from halation.data.batch import DataFacts
-from halation.devices import computes_in, default_device, require_compiler, resolve_dtype
+from halation.devices import computes_in, default_device, loops_over_experts, require_compiler, resolve_dtype
 from halation.models.base import DiffusionModel
 from halation.models.checkpointing import checkpoint_blocks
 from halation.models.dit import DiTConfig, DiTModel
 from halation.models.mot import MoTModel
+from halation.models.mot.mlp import NO_GROUPED_KERNEL
 from halation.models.wan import WanConfig, WanModel
 from halation.parallel.layout import Layout
 from halation.parallel.sharding import shard
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 def build_tokenizer(config: Config) -> WanTokenizer:
     device = default_device()
     tokenizer = load_tokenizer(config.tokenizer.path, resolve_dtype(config.tokenizer.dtype, device), device)
-    tokenizer.memory_budget = int(config.tokenizer.memory_budget_gib * 2**30)
+    tokenizer.memory_budget = config.tokenizer.memory_budget or tokenizer.memory_budget
     return tokenizer
 
 
@@ -33,11 +34,14 @@ def build_model(config: Config, facts: DataFacts, tokenizer: WanTokenizer) -> Di
         return DiTModel(config.model, facts, tokenizer, precision)
     if isinstance(config.model, WanConfig):
         return WanModel(config.model, facts, tokenizer, precision)
-    return MoTModel(config.model, facts, tokenizer, precision)
+    model = MoTModel(config.model, facts, tokenizer, precision)
+    if model.shape.num_experts and loops_over_experts(precision, tokenizer.device):
+        log.warning("%s", NO_GROUPED_KERNEL)
+    return model
 
 
 def prepare_for_training(model: DiffusionModel, config: Config, layout: Layout) -> None:
-    """Apply checkpointing, compile and sharding, and allocate the weights, which are left for the caller to fill."""
+    """Apply checkpointing, compile and sharding. The weights are left for the caller to allocate and fill."""
     model.check_sequence_parallel(layout.sequence.size, layout.world.size)
     model.sequence = layout.sequence
     blocks = model.blocks
@@ -49,4 +53,3 @@ def prepare_for_training(model: DiffusionModel, config: Config, layout: Layout) 
             block.compile(dynamic=False if one_shape else None)  # They share one graph, so depth adds no compile time.
     if layout.mesh:
         shard(model.network, blocks, layout.mesh, model.precision)
-    model.network.to_empty(device=model.device)

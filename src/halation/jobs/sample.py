@@ -36,7 +36,7 @@ def sample_run(
     with joined() as world, explaining_exhaustion(_LESS_MEMORY):
         saved = open_saved(run, tokenizer, base)
         _check_request(saved.config.model.kind, class_ids, request)
-        model = saved.load(ema, world=world)
+        model = saved.load(ema, world=world, prompts=[] if request.prompt is None else [("the prompt", request.prompt)])
         sampler = (saved.cfg_scale if cfg_scale is None else cfg_scale, num_steps, seed)
         if isinstance(model, TextModel):
             return ", ".join(path.name for path in write_clips(model, request, out, num or 1, *sampler))

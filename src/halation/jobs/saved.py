@@ -1,6 +1,6 @@
 """The model of a run's newest checkpoint, or of an export."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,8 +43,13 @@ class Saved:
     has_average: bool  # An export holds the averaged weights or the live ones, and a checkpoint may hold both.
 
     @explaining_exhaustion("The weights do not fit; free some memory, or use a machine with more.")
-    def load(self, ema: bool = True, exact: bool = False, world: World | None = None) -> DiffusionModel:
-        """`exact` puts it on the CPU in float32, so that no stored weight is rounded. A `world` shards it."""
+    def load(
+        self, ema: bool = True, exact: bool = False, world: World | None = None, prompts: Iterable[tuple[str, str]] = ()
+    ) -> DiffusionModel:
+        """`exact` puts it on the CPU in float32, so that no stored weight is rounded. A `world` shards it.
+
+        `prompts`, each after its name, are embedded first, so that the text encoder need not fit beside the network.
+        """
         config = self.config
         if not ema and not self.checkpoint and self.has_average:
             raise HalationError(f"{self.path} holds only averaged weights; export its run again with --no-ema")
@@ -55,6 +60,10 @@ class Saved:
                 self._check_base(base_identity(config))
         model = build_model(config, self.facts, self._tokenizer(exact))
         self._check_base(text_identity(model))
+        if isinstance(model, TextModel) and (prompts := list(prompts)):
+            for name, prompt in prompts:
+                model.expect_prompt(name, prompt)
+            model.embed_expected()
         if isinstance(model, TextModel) and not config.trains_adapters:
             model.narrow_blocks()
         if world and (mesh := lay_out(ParallelConfig(), world, model.device).mesh):
@@ -70,6 +79,8 @@ class Saved:
             stored = StoredWeights(self.path / "transformer", "the export")
             stored.check_fit({name: value.shape for name, value in model.network.state_dict().items()})
             fill(model.network, stored.items())
+        if config.tokenizer.memory_budget is None:
+            model.tokenizer.fit_budget()
         return model.eval()
 
     def _restore(self, model: DiffusionModel, checkpoint: Checkpoint, ema: bool) -> None:

@@ -1,8 +1,9 @@
 """Train, or resume."""
 
 import logging
-from collections.abc import Iterable
-from contextlib import ExitStack, closing
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,10 @@ from halation.data.dataset import Dataset
 from halation.data.facts import gather_facts
 from halation.data.order import SampleOrder
 from halation.data.resuming import changes
+from halation.device_memory import release_cached
 from halation.devices import dtype_name
 from halation.errors import HalationError
+from halation.jobs.budget import training_budget
 from halation.jobs.callbacks import build_callbacks
 from halation.jobs.config import SOURCE_KEYS, ConfigSource, load_config, to_yaml
 from halation.jobs.exhaustion import explaining_exhaustion
@@ -38,7 +41,10 @@ from halation.training.state import TrainState, check_same_run
 from halation.training.trainer import Trainer
 
 _NOTES_SHOWN = 5
-_LESS_MEMORY = "Raise trainer.grad_accum_iter, or set model.activation_checkpointing.mode; neither changes the losses."
+_LESS_MEMORY = (
+    "Raise trainer.grad_accum_iter, set model.activation_checkpointing.mode, or lower tokenizer.memory_budget_gib; "
+    "none of them changes the losses beyond rounding."
+)
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +59,7 @@ def train(config_or_path: ConfigSource, overrides: Iterable[str] = (), callbacks
     config.loggers.check_installed()
     hooks = [*build_callbacks(config.callbacks), *([callbacks] if isinstance(callbacks, Callback) else callbacks)]
     run = RunFolder(Path(config.job.path_local))
-    with joined() as world, explaining_exhaustion(_LESS_MEMORY), ExitStack() as stack:
+    with joined(config.parallel.timeout_s) as world, explaining_exhaustion(_LESS_MEMORY), ExitStack() as stack:
         _check_ranks_agree(_shared_settings(config), world)
         check_fit(config.parallel, world.size, config.data.global_batch_size, config.trainer.grad_accum_iter)
         leads = world.rank == 0
@@ -77,7 +83,7 @@ def train(config_or_path: ConfigSource, overrides: Iterable[str] = (), callbacks
             checkpoints.rewind(state.iteration)
             _record(config, run, feed.batches.dataset)
             _announce(state, feed.batches.order, layout)
-        feed.encode_ahead(run)
+        feed.encode_ahead(run, partial(_without_weights, state, config, checkpoint))
         loggers = _loggers(config, run, run_id, state.iteration) if leads else ()
         opened = [stack.enter_context(closing(logger)) for logger in loggers]
         Trainer(config, state, feed.batches, feed.encoder, layout, run, hooks, opened).train()
@@ -105,16 +111,39 @@ def _build(
         check_same_run(checkpoint, identity | contents, lambda: changes(dataset.samples, dataset.scan))
     feed = Feed(config, dataset, order, model, layout)
     prepare_for_training(model, config, layout)
-    if not checkpoint or config.trains_adapters:
-        fill(model.network, model.initial_weights(config.job.seed))
-    if config.ema.enabled:
-        model.ema = EMA(model.network, config.ema)
+    optimizer = _allocate(model, config, checkpoint)
+    tokenizer.memory_budget = training_budget(config, checkpoint, feed, model, world)
     _check_hooks(hooks, config, model)
-    optimizer = Optimizer(model.network, config.optimizer)
     state = TrainState(model, optimizer, identity, config.model_dump(mode="json"), facts, config.trains_adapters)
     if checkpoint:
         state.restore(checkpoint)
     return state, feed, layout
+
+
+def _allocate(model: DiffusionModel, config: Config, checkpoint: Checkpoint | None) -> Optimizer:
+    """What the checkpoint holds is left for it to fill."""
+    model.network.to_empty(device=model.device)
+    if not checkpoint or config.trains_adapters:
+        fill(model.network, model.initial_weights(config.job.seed))
+    model.ema = EMA(model.network, config.ema) if config.ema.enabled else None
+    return Optimizer(model.network, config.optimizer)
+
+
+@contextmanager
+def _without_weights(state: TrainState, config: Config, checkpoint: Checkpoint | None) -> Iterator[None]:
+    """Before the first step the weights can be read again, so a text encoder need not fit beside them.
+
+    They have been loaded once already, because they and the callbacks are checked before anything is written.
+    """
+    model = state.model
+    del state.optimizer
+    model.ema = None
+    model.network.to_empty(device="meta")
+    release_cached(model.device)
+    yield
+    state.optimizer = _allocate(model, config, checkpoint)
+    if checkpoint:
+        state.restore(checkpoint)
 
 
 def _shared_settings(config: Config) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NotRequired, TypedDict
 
@@ -10,6 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from halation.data.batch import Batch, Clips, Cost, SampleShape, SoundFormat
+from halation.data.draws import Draws, draw
+from halation.device_memory import is_out_of_memory
+from halation.devices import forked_rng, without_tf32
 from halation.errors import HalationError
 from halation.flops import Work
 from halation.models.ema import EMA
@@ -25,9 +28,14 @@ class StepOutput(TypedDict):
     metrics: NotRequired[dict[str, Tensor]]  # each [B], and NaN for a sample that lacks it
 
 
+class DecodingOutOfMemory(torch.OutOfMemoryError):
+    """It struck after the network's last collective, so the ranks of a sharded model are still in step."""
+
+
 class DiffusionModel(nn.Module, ABC):
     """A network with its loss and its sampler, on a frozen tokenizer."""
 
+    chances = 1  # how many uniform draws each sample needs, the first of which decides whether its condition is dropped
     needs_captions = False
     packs_one_shape = False  # whether a micro-batch's samples must all have one shape
     token_budget: int | None = None  # the most tokens in a micro-batch
@@ -73,12 +81,28 @@ class DiffusionModel(nn.Module, ABC):
                 f"heads; use one of {listed_divisors(math.gcd(heads, ranks))}"
             )
 
+    def draws(self, batch: Batch, lengths: Sequence[int]) -> Draws:
+        """With these lengths of noise. They are drawn now if the loader has not, or a callback changed the batch."""
+        if (ahead := batch.get("draws")) and ahead.serve(batch["seeds"], lengths):
+            return ahead
+        return draw(batch["seeds"], self.chances, lengths).to(self.device)
+
+    def decode(self, latents: Tensor) -> Tensor:
+        """The tokenizer's pixels, in float32."""
+        try:
+            return self.tokenizer.decode(latents).float()
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                raise DecodingOutOfMemory(str(error)) from error
+            raise
+
     def run_network(self, *inputs: Any) -> Any:
         """In the run's precision. Outside training it is never compiled, so sampling cannot alter training's graphs."""
         with (
             # Its cache would hold a copy of every weight until the pass ends.
             torch.autocast(self.device.type, torch.bfloat16, self.precision == torch.bfloat16, cache_enabled=False),
             nullcontext() if self.training else torch.compiler.set_stance("force_eager"),
+            without_tf32(self.device),
         ):
             return self.network(*inputs)
 
@@ -90,9 +114,8 @@ class DiffusionModel(nn.Module, ABC):
     def evaluating(self) -> Iterator[None]:
         """Eval mode that leaves no trace on training: no gradients, and no draws from its random numbers."""
         was_training = self.training
-        gpus = [self.device] if self.device.type == "cuda" else []
         try:
-            with torch.no_grad(), torch.random.fork_rng(gpus):
+            with torch.no_grad(), forked_rng(self.device):
                 self.eval()
                 yield
         finally:

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from pydantic import Field
-from torch import nn
+from torch import Tensor, nn
+from torch.optim.sgd import sgd
 
 from halation.parallel.sharding import local
 from halation.sections import Section
@@ -33,10 +35,19 @@ class EMA:
         self._constant_decay, self._gamma = config.decay, power_exponent(config.relative_width)
         self._is_applied = False
 
-    def update(self, step: int) -> None:
-        """Fold in the weights after optimizer step `step`, counted from 1."""
+    def update(self, step: int, skip: Tensor | None = None) -> None:
+        """Fold in the weights after optimizer step `step`, counted from 1, unless the device finds `skip` to be 1."""
         decay = self._constant_decay or (1 - 1 / step) ** (self._gamma + 1)
-        torch._foreach_lerp_([*map(local, self.weights.values())], [*map(local, self._live.values())], 1 - decay)
+        averages, live = ([*map(local, weights.values())] for weights in (self.weights, self._live))
+        # With these settings SGD computes average += lr * (live - average). Unlike a fused lerp, it can be skipped.
+        settings: dict[str, Any] = {
+            "maximize": True,
+            "weight_decay": 1,
+            "momentum": 0,
+            "dampening": 0,
+            "nesterov": False,
+        }
+        sgd(averages, live, [None] * len(live), fused=True, found_inf=skip, lr=1 - decay, **settings)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

@@ -9,35 +9,24 @@ import torch
 from torch import Tensor
 
 from halation.errors import HalationError
+from halation.transfers import to_device
 
 
-class SampleRandomness:
-    """A stream of random numbers for each sample, which neither its neighbours nor the device can change."""
-
-    def __init__(self, seeds: Sequence[int], device: torch.device) -> None:
-        self._streams = [np.random.default_rng(seed) for seed in seeds]
-        self._device = device
-
-    def normal(self, *shape: int) -> Tensor:
-        """[B, *shape]"""
-        return self._stack([stream.standard_normal(shape, np.float32) for stream in self._streams])
-
-    def chance(self, probability: float) -> Tensor:
-        """bool [B]"""
-        return self._stack([stream.random(()) for stream in self._streams]) < probability
-
-    def _stack(self, values: list[np.ndarray]) -> Tensor:
-        return torch.from_numpy(np.stack(values)).to(self._device)
+def starting_noise(seeds: Sequence[int], shape: Sequence[int], device: torch.device) -> Tensor:
+    """[B, *shape], from which sampling starts. Neither a sample's neighbours nor the device can change its values."""
+    return to_device(
+        np.stack([np.random.default_rng(seed).standard_normal(shape, np.float32) for seed in seeds]), device
+    )
 
 
-def shift_sigma(sigma: Tensor, shift: float) -> Tensor:
+def shift_sigma(sigma: Tensor, shift: float | Tensor) -> Tensor:
     """A shift above 1 spends more of the schedule at high noise, which large pictures need."""
     return shift * sigma / (1 + (shift - 1) * sigma)
 
 
-def draw_sigma(randomness: SampleRandomness, shift: float) -> Tensor:
-    """Logit-normal noise levels, [B]."""
-    return shift_sigma(randomness.normal().sigmoid(), shift)
+def logit_normal_sigma(levels: Tensor, shift: float | Tensor) -> Tensor:
+    """Noise levels from standard normal draws."""
+    return shift_sigma(levels.sigmoid(), shift)
 
 
 def add_noise(clean: Tensor, noise: Tensor, sigma: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,8 @@
 """What sampling, previews and export need of a model that takes text."""
 
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,9 @@ from halation.models.flow import check_sampler
 from halation.models.pipeline import Pipeline
 from halation.models.tasks import TASKS, check_inputs, resolve_clip
 from halation.parallel.world import World
+
+# Frees the network's memory for as long as a text encoder needs it.
+MakeRoom = Callable[[], AbstractContextManager[None]]
 
 
 class Generated(NamedTuple):
@@ -69,8 +73,11 @@ class TextModel(DiffusionModel):
     def expect_prompt(self, name: str, prompt: str) -> None:
         """Before training, for a prompt that will be sampled during it. Raises `HalationError` if it is unfit."""
 
-    def prepare_text(self, captions: Iterable[str], folder: Path, world: World) -> None:
+    def prepare_text(self, captions: Iterable[str], folder: Path, world: World, make_room: MakeRoom) -> None:
         """Once on every rank, before the first step. What is worth keeping for a restart goes in `folder`."""
+
+    def embed_expected(self) -> None:
+        """Run any text encoder on the expected prompts now, as is best before the network is allocated."""
 
     def generate(
         self,

@@ -1,17 +1,18 @@
 """The `parallel` section, and what each rank of a job does under it."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Literal
 
 import torch
 import torch.distributed as dist
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from halation.errors import HalationError
 from halation.halo import DEFAULT_HALO_LATENTS
-from halation.parallel.sequence import SequenceGroup
-from halation.parallel.world import World
+from halation.parallel.sequence import SequenceGroup, open_link
+from halation.parallel.world import DEFAULT_TIMEOUT_S, World
 from halation.sections import Section
 
 
@@ -20,7 +21,7 @@ class ParallelConfig(Section):
     shard_size: PositiveInt | None = None  # ranks over which one copy of the weights is spread; all by default
     vae_mode: Literal["ring", "halo"] = "ring"
     vae_halo_latents: NonNegativeInt = DEFAULT_HALO_LATENTS
-    timeout_s: PositiveFloat = 1800  # that a rank waits for the others between steps
+    timeout_s: PositiveFloat = DEFAULT_TIMEOUT_S  # that a rank waits for the others while they train
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,18 @@ def lay_out(config: ParallelConfig, world: World, device: torch.device) -> Layou
     if world.size == 1:
         return Layout(world, SequenceGroup(), None)
     shards, size = config.shard_size or world.size, config.sequence_parallel_size
-    mesh = init_device_mesh(device.type, (world.size // shards, shards), mesh_dim_names=("copy", "shard"))
-    sequence = SequenceGroup(dist.new_subgroups(size)[0], world.rank % size, size) if size > 1 else SequenceGroup()
-    return Layout(world, sequence, mesh)
+    timeout, ranks = timedelta(seconds=config.timeout_s), torch.arange(world.size, dtype=torch.int)
+
+    def own_group(rows: torch.Tensor, backend: str | None = None) -> dist.ProcessGroup:
+        return dist.new_subgroups_by_enumeration(rows.tolist(), timeout, backend)[0]
+
+    # The groups are made here, because those that a mesh makes for itself have PyTorch's time limit and not ours.
+    grid = ranks.view(-1, shards)
+    groups = [own_group(grid.T), own_group(grid)]
+    mesh = DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=("copy", "shard"))
+    if size == 1:
+        return Layout(world, SequenceGroup(), mesh)
+    group, host_group, return_group = (own_group(ranks.view(-1, size), backend) for backend in (None, "gloo", None))
+    return Layout(
+        world, SequenceGroup(group, world.rank % size, size, host_group, open_link(return_group, device)), mesh
+    )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed._functional_collectives import all_to_all_single_autograd
@@ -14,6 +15,8 @@ class SequenceGroup:
     group: dist.ProcessGroup | None = None
     rank: int = 0
     size: int = 1
+    host_group: dist.ProcessGroup | None = None  # the same ranks over Gloo, whose messages do not wait for a GPU
+    return_group: dist.ProcessGroup | None = None  # the same again, for the ring's link from the last rank to the first
 
     def lengths(self, total: int) -> list[int]:
         """How many of `total` tokens each rank holds. The first ranks take one more, and the last may have none."""
@@ -46,3 +49,9 @@ class SequenceGroup:
         total = x.detach().clone()
         dist.all_reduce(total, group=self.group)
         return total + (x - x.detach())
+
+
+def open_link(group: dist.ProcessGroup, device: torch.device) -> dist.ProcessGroup:
+    """NCCL connects a group in its first operation, which all of its ranks must join, and not just a message's two."""
+    dist.all_reduce(torch.zeros(1, device=device), group=group)
+    return group

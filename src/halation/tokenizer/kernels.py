@@ -27,10 +27,15 @@ def widen(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def _epsilon(x: Tensor) -> float:
+    """Wan floors the vector's length at 1e-12."""
+    return 1e-24 / x.shape[-1]
+
+
 def rms_norm(x: Tensor, gain: Tensor) -> Tensor:
-    """Normalise over channels, in float32 at least. Wan floors the vector's length at 1e-12."""
+    """Normalise over channels, in float32 at least."""
     wide = widen(x)
-    return wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-24 / x.shape[-1]) * gain.flatten()
+    return wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + _epsilon(x)) * gain.flatten()
 
 
 def activate(x: Tensor, gain: Tensor | None, history: Tensor | None) -> Tensor:
@@ -60,6 +65,9 @@ class Kernels:
     """How the layers compute. The tuned path replaces both methods and nothing else."""
 
     def activate(self, x: Tensor, gain: Tensor | None, history: Tensor | None) -> Tensor:
+        if gain is not None and not x.is_cpu:
+            # A GPU has one kernel for the norm, where the plain form makes six passes over float32.
+            x, gain = F.silu(F.rms_norm(x, x.shape[-1:], gain.flatten(), _epsilon(x))), None
         return activate(x, gain, history)
 
     def convolve(self, x: Tensor, conv: Filter, residual: Tensor | None) -> tuple[Tensor, int]:

@@ -34,8 +34,12 @@ class Conv(nn.Module):
     def forward(self, x: Tensor, run: Pass, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
         weight = self.weight if self.weight.ndim == 5 else self.weight.unsqueeze(2)
         if self.lookback:
-            x = run.kernels.activate(x, norm.gamma if norm else None, run.recall(self))
-            run.remember(self, x, self.lookback)
+            gain, sends_first = norm.gamma if norm else None, run.is_relayed and x.shape[1] >= self.lookback
+            if sends_first:  # The next rank needs nothing from the one before this, and should not wait for it.
+                run.remember(self, run.kernels.activate(x[:, -self.lookback :], gain, None), self.lookback)
+            x = run.kernels.activate(x, gain, run.recall(self))
+            if not sends_first:
+                run.remember(self, x, self.lookback)
             if run.first:
                 weight = weight[:, :, -1:]  # The other taps see only zeros.
         y, flops = run.kernels.convolve(x, Filter(weight, self.bias, self.stride, self.padding), residual)

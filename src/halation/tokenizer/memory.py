@@ -6,7 +6,12 @@ import torch
 
 from halation.geometry import TEMPORAL_FACTOR, Size, VAEShape
 
-DEFAULT_BUDGET = 16 * 2**30
+GIB = 2**30
+DEFAULT_BUDGET = 16 * GIB  # for a caller who may yet allocate anything
+_SHARE_OF_FREE = 0.8  # The rest is for the input, the output and the allocator's gaps.
+# The tuned path's transformed weights, as a multiple of the plain ones, by the bytes of a float. A layer keeps one set
+# for first frames and one or two for chunks.
+_KEPT_WEIGHTS = {2: 3, 4: 5, 8: 5}
 
 # Four latent frames fill a Winograd tile in the deepest stage; a longer chunk gains nothing.
 _CHUNK_FRAMES = 4 * TEMPORAL_FACTOR
@@ -64,6 +69,17 @@ class _Costs:
         """Whole chunks of as many clips as fit in a piece, and then of fewer."""
         most = self.fitting // _CHUNK_FRAMES
         return [self.sizes(clips, _CHUNK_FRAMES, _CHUNK_FRAMES) for clips in range(most, 0, -1)]
+
+
+def budget_within(free: int) -> int:
+    """Rounded down to whole GiB where there are any, so that equal runs on equal devices get equal budgets."""
+    budget = max(int(_SHARE_OF_FREE * free), 1)
+    return budget // GIB * GIB or budget
+
+
+def kept_bytes(layers: torch.nn.Module) -> int:
+    """What the tuned path is allowed for its own copies of these layers' weights."""
+    return sum(weight.nbytes * _KEPT_WEIGHTS[weight.itemsize] for weight in layers.parameters())
 
 
 def choose_sizes(shape: VAEShape, size: Size, frames: int, like: torch.Tensor, budget: int, *, decoding: bool) -> Sizes:

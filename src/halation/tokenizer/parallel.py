@@ -4,7 +4,9 @@ import logging
 from collections.abc import Sequence
 from itertools import islice
 from typing import Literal, NamedTuple, get_args
+from weakref import WeakKeyDictionary
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -18,6 +20,7 @@ from halation.halo import (
     least_exact_halo,
     require_count,
 )
+from halation.parallel.sequence import open_link
 from halation.tokenizer.agreement import agree, sharing_errors
 from halation.tokenizer.memory import Sizes, choose_ring_sizes
 from halation.tokenizer.ring import Ring, deal
@@ -25,6 +28,7 @@ from halation.tokenizer.stream import chunk_lengths, collect, stream
 from halation.tokenizer.tokenizer import WanTokenizer, check_clip
 
 Mode = Literal["ring", "halo"]
+_RETURN_GROUPS: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +54,9 @@ def encode_parallel(
     """
     if group is None and dist.is_initialized():
         group = dist.group.WORLD
+    return_group = _return_group(_with_others(group), tokenizer.device)
     with sharing_errors(_with_others(group)):
-        encoder = ParallelEncoder(tokenizer, group, mode, halo_latents)
+        encoder = ParallelEncoder(tokenizer, group, mode, halo_latents, return_group=return_group)
     return encoder.encode_whole(pixels).latents
 
 
@@ -64,14 +69,18 @@ class ParallelEncoder:
         group: dist.ProcessGroup | None,
         mode: Mode = "ring",
         halo_latents: int = DEFAULT_HALO_LATENTS,
+        *,
+        host_group: dist.ProcessGroup | None = None,
+        return_group: dist.ProcessGroup | None = None,
     ) -> None:
+        """The last two have the ranks of `group`, which serves in their place at some cost in speed on GPUs."""
         if mode not in get_args(Mode):
             raise HalationError(f"the mode of a parallel encode is 'ring' or 'halo', not {mode!r}")
         self._tokenizer, self._mode = tokenizer, mode
         self._halo_latents = require_count("halo_latents", halo_latents, 0)
         self._group = _with_others(group)
         self._rank, self._ranks = (self._group.rank(), self._group.size()) if self._group else (0, 1)
-        self._budget = tokenizer.memory_budget  # A later change must not move frames that a loader has already read.
+        self._host_group, self._return_group = host_group or self._group, return_group or self._group
         self._has_warned = False
 
     def frames_needed(self, size: Size, frames: int) -> list[int]:
@@ -80,7 +89,7 @@ class ParallelEncoder:
 
     def encode(self, own_pixels: Tensor, frames: int) -> Encoded:
         """Every rank calls this with its `frames_needed` of clips that are `frames` long, as [B,3,needed,H,W]."""
-        with sharing_errors(self._group):
+        with sharing_errors(self._host_group):
             check_clip(own_pixels, "pixels", 3, least_frames=0)
             size = self._tokenizer.size_of(own_pixels)
             lengths = [len(span) for span in self._spans(size, frames)]
@@ -93,7 +102,7 @@ class ParallelEncoder:
 
     def encode_whole(self, pixels: Tensor) -> Encoded:
         """`encode` for a rank that holds all the frames. None of them is copied."""
-        with sharing_errors(self._group):
+        with sharing_errors(self._host_group):
             check_clip(pixels, "pixels", 3)
             size, frames = self._tokenizer.size_of(pixels), pixels.shape[2]
             parts = [pixels[:, :, span.start : span.stop] for span in self._spans(size, frames)]
@@ -101,7 +110,7 @@ class ParallelEncoder:
 
     def _encode(self, parts: Sequence[Tensor], batch: int, size: Size, frames: int) -> Encoded:
         """`parts` are the pixels of this rank's spans."""
-        agree(self._facts(batch, size, frames), self._group)
+        agree(self._facts(batch, size, frames), self._host_group)
         self._warn_if_inexact(frames)
         latents = self._tokenizer.empty_latents(batch, size, frames).zero_()
         fill = self._fill_by_ring if self._takes_ring(frames) else self._fill_by_window
@@ -112,14 +121,15 @@ class ParallelEncoder:
         return Encoded(latents, *flops)
 
     def _fill_by_ring(self, latents: Tensor, parts: Sequence[Tensor], size: Size, frames: int) -> tuple[int, int]:
-        assert self._group
+        assert self._group and self._return_group
         tokenizer, sizes = self._tokenizer, self._ring_sizes(size)
         chunks = len(deal(frames, self._ranks, sizes.chunk_frames))
         spans = self._spans(size, frames)
         flops = 0
         with tokenizer.running(size, sizes) as plan:
             for results, *own in zip(*(x.split(sizes.clips) for x in (latents, *parts)), strict=True):
-                steps = Ring(tokenizer.vae, self._group, chunks).stream(tokenizer.encode_step, own, plan)
+                ring = Ring(tokenizer.vae, self._group, self._return_group, chunks)
+                steps = ring.stream(tokenizer.encode_step, own, plan)
                 for stepped, span in zip(steps, spans, strict=True):
                     flops += collect([stepped], results, start=-(-span.start // TEMPORAL_FACTOR))
         return flops, 0
@@ -154,7 +164,9 @@ class ParallelEncoder:
 
     def _ring_sizes(self, size: Size) -> Sizes:
         vae = self._tokenizer.vae
-        return choose_ring_sizes(vae.shape, size, vae.quant_conv.weight, self._budget)
+        # Always as for the tuned path, because switching to it must not move frames that a loader has already read.
+        budget = self._tokenizer.working_budget(decoding=False, tuned=True)
+        return choose_ring_sizes(vae.shape, size, vae.quant_conv.weight, budget)
 
     def _windows(self, frames: int) -> list[RankMeta]:
         return compute_chunk_halo_metas(
@@ -188,6 +200,15 @@ class ParallelEncoder:
                 "A halo of %d latents is not exact for %d frames on %d ranks; use %d or more, or the ring.",
                 *(self._halo_latents, frames, self._ranks, least_exact_halo(shape)),
             )
+
+
+def _return_group(group: dist.ProcessGroup | None, device: torch.device) -> dist.ProcessGroup | None:
+    """Only NCCL gains by one. Making a group takes every rank of the job, so a part of the job goes without."""
+    if group is None or group is not dist.group.WORLD or "nccl" not in dist.get_backend(group) or device.type == "cpu":
+        return None
+    if group not in _RETURN_GROUPS:
+        _RETURN_GROUPS[group] = open_link(dist.new_group(), device)
+    return _RETURN_GROUPS[group]
 
 
 def _with_others(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:

@@ -5,7 +5,7 @@ order that all ranks follow: by round, by conv, and then once round the ring. So
 blocks until it is met and holds up those behind it, as on NCCL.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
@@ -46,14 +46,19 @@ class _Message(NamedTuple):
 class Ring:
     """One rank's part in encoding one batch of clips. It is the `Relay` of the chunks that it runs."""
 
-    def __init__(self, vae: WanVAE, group: dist.ProcessGroup, chunks: int) -> None:
-        """`chunks` counts those of all ranks, the first frame aside."""
-        self._vae, self._group, self._chunks = vae, group, chunks
+    def __init__(self, vae: WanVAE, group: dist.ProcessGroup, return_group: dist.ProcessGroup, chunks: int) -> None:
+        """`chunks` counts those of all ranks, the first frame aside.
+
+        NCCL runs a group's messages in order. The link from the last rank to the first is in `return_group`, so that
+        the first rank's next send does not wait until the last one has caught up.
+        """
+        self._vae, self._group, self._return_group, self._chunks = vae, group, return_group, chunks
         self._rank, self._ranks = group.rank(), group.size()
         self._index = self._rank  # of the chunk that is running
         self._shapes: dict[nn.Module, tuple[int, ...]] = {}
         self._unasked: deque[nn.Module] = deque()
-        self._incoming: dict[nn.Module, _Message] = {}
+        # Rank 0 may ask for a conv's frames of the next round before it has taken those of this one.
+        self._incoming: dict[nn.Module, deque[_Message]] = defaultdict(deque)
         self._outgoing: deque[_Message] = deque()
 
     def stream(self, step: Step, chunks: Sequence[Tensor], plan: Plan) -> Iterator[Stepped]:
@@ -76,7 +81,7 @@ class Ring:
             self._outgoing.popleft().wait()
 
     def receive(self, layer: nn.Module) -> Tensor:
-        return self._incoming.pop(layer).wait()
+        return self._incoming[layer].popleft().wait()
 
     def send(self, layer: nn.Module, frames: Tensor) -> None:
         """Also ask for the next message in the order, so that both travel while the conv runs."""
@@ -91,11 +96,12 @@ class Ring:
 
     def _ask(self, layer: nn.Module) -> None:
         frames = self._vae.quant_conv.weight.new_empty(self._shapes[layer])
-        self._incoming[layer] = self._post(dist.irecv, frames, self._rank - 1)
+        self._incoming[layer].append(self._post(dist.irecv, frames, self._rank - 1))
 
     def _post(self, operation: Callable[..., Any], frames: Tensor, peer: int) -> _Message:
         # In a batch, NCCL uses the group's own communicator, and does not stop to set up another for the pair.
-        batch = [dist.P2POp(operation, frames, group=self._group, group_peer=peer % self._ranks)]
+        group = self._group if 0 <= peer < self._ranks else self._return_group
+        batch = [dist.P2POp(operation, frames, group=group, group_peer=peer % self._ranks)]
         return _Message(frames, dist.batch_isend_irecv(batch))
 
 

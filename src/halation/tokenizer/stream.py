@@ -49,6 +49,7 @@ class Pass:
         self.first = state is None
         self.state = dict(state or {})
         self.kernels = plan.kernels
+        self.is_relayed = plan.relay is not None
         self.flops = 0
         self._plan = plan
         if state and plan.owns_state:

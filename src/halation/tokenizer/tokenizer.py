@@ -1,6 +1,7 @@
 """The frozen tokenizer: checked input, normalised latents, and a stream of chunks between them."""
 
 import logging
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
@@ -8,11 +9,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from halation.device_memory import free_bytes
 from halation.devices import require_compiler, without_tf32
 from halation.errors import HalationError
 from halation.geometry import TEMPORAL_FACTOR, Size, check_frames, check_size, parse_resolutions
 from halation.tokenizer.kernels import Kernels, widen
-from halation.tokenizer.memory import DEFAULT_BUDGET, Sizes, choose_sizes
+from halation.tokenizer.memory import DEFAULT_BUDGET, GIB, Sizes, budget_within, choose_sizes, kept_bytes
 from halation.tokenizer.stream import Plan, State, Step, Stepped, chunk_lengths, collect, stream
 from halation.tokenizer.tuned.ahead import Bucket, build_ahead
 from halation.tokenizer.tuned.allocator import reusing_memory
@@ -46,6 +48,8 @@ class WanTokenizer:
         self._mean, self._std = (wide.new_tensor(values).view(-1, 1, 1, 1) for values in (mean, std))
         self.memory_budget = DEFAULT_BUDGET  # bytes, beyond input, output and weights
         self._tuned: TunedKernels | None = None
+        # A process that decodes has usually encoded too.
+        self._kept_bytes = {False: kept_bytes(vae.encoder), True: kept_bytes(vae)}  # by whether it is decoding
         self._eager_sizes: set[Size] = set()  # at which the tuned path proved wrong
         self._over_budget: set[Sizes] = set()
 
@@ -90,7 +94,7 @@ class WanTokenizer:
         buckets = []
         for size in parse_resolutions(warmup_resolutions):
             self.check_size(size, "a warm-up resolution")
-            sizes = self.choose_sizes(size, frames, decoding=False)
+            sizes = self.choose_sizes(size, frames, decoding=False, tuned=True)
             self._warn_if_over_budget(size, sizes)
             longest = sizes.chunk_frames if max_frames is None else min(sizes.chunk_frames, max_frames - 1)
             for clips in sorted({min(batch_size, sizes.clips), batch_size % sizes.clips} - {0}):
@@ -155,9 +159,24 @@ class WanTokenizer:
     def empty_latents(self, batch: int, size: Size, frames: int) -> Tensor:
         return self._empty(batch, self.latent_ch, *self.latent_grid(size, frames))
 
-    def choose_sizes(self, size: Size, frames: int, *, decoding: bool) -> Sizes:
-        weight = self.vae.quant_conv.weight
-        return choose_sizes(self.vae.shape, size, frames, weight, self.memory_budget, decoding=decoding)
+    def fit_budget(self, at_most: float = math.inf) -> None:
+        """Set `memory_budget` to a share of what the device has free now."""
+        self.memory_budget = int(min(budget_within(free_bytes(self.device)), at_most))
+
+    def working_budget(self, *, decoding: bool, tuned: bool) -> int:
+        """What the budget leaves for activations, beside the weights that the tuned path keeps."""
+        return self.memory_budget - tuned * self._kept_bytes[decoding]
+
+    def choose_sizes(self, size: Size, frames: int, *, decoding: bool, tuned: bool = False) -> Sizes:
+        """For the path that is in use, or for the `tuned` one before it is."""
+        budget = self.working_budget(decoding=decoding, tuned=tuned or self._tuned is not None)
+        sizes = choose_sizes(self.vae.shape, size, frames, self.vae.quant_conv.weight, budget, decoding=decoding)
+        return sizes._replace(peak_bytes=sizes.peak_bytes + self.memory_budget - budget)
+
+    def drop_kept_weights(self) -> None:
+        """Free the tuned path's transformed weights. It makes those that it needs again, under the same strategies."""
+        if self._tuned:
+            self._tuned.drop_weights()
 
     @contextmanager
     def running(self, size: Size, sizes: Sizes) -> Iterator[Plan]:
@@ -181,7 +200,7 @@ class WanTokenizer:
     def _warn_if_over_budget(self, size: Size, sizes: Sizes) -> None:
         if sizes.peak_bytes > self.memory_budget and sizes not in self._over_budget:
             self._over_budget.add(sizes)
-            need, budget = sizes.peak_bytes / 2**30, self.memory_budget / 2**30
+            need, budget = sizes.peak_bytes / GIB, self.memory_budget / GIB
             log.warning(
                 "At %s the tokenizer needs up to %.3g GiB, which is over its budget of %.3g.", size, need, budget
             )

@@ -19,7 +19,7 @@ from halation.errors import HalationError, check_format, first_few
 from halation.geometry import ENCODER_TIME_STAGES, STAGES, TEMPORAL_FACTOR, VAEShape
 from halation.sections import Section
 from halation.tokenizer.keys import diffusers_name, our_names
-from halation.tokenizer.memory import DEFAULT_BUDGET
+from halation.tokenizer.memory import DEFAULT_BUDGET, GIB
 from halation.tokenizer.published import PUBLISHED_STATISTICS
 from halation.tokenizer.sources import CONFIG_FILE, DIFFUSERS_CLASS, WEIGHTS_FILE, read_source
 from halation.tokenizer.tokenizer import WanTokenizer
@@ -36,7 +36,11 @@ log = logging.getLogger(__name__)
 class TokenizerConfig(Section):
     path: str = Field(min_length=1)
     dtype: Literal["auto", "float32", "bfloat16", "float16", "float64"] = "auto"
-    memory_budget_gib: PositiveFloat = DEFAULT_BUDGET / 2**30
+    memory_budget_gib: PositiveFloat | None = None  # a share of what the device has free, by default
+
+    @property
+    def memory_budget(self) -> int | None:
+        return None if self.memory_budget_gib is None else int(self.memory_budget_gib * GIB)
 
 
 def load_tokenizer(
@@ -63,7 +67,9 @@ def load_tokenizer(
     # A copy, because safetensors maps the file, which may be replaced while a run goes on.
     weights = {name: value.to(device, arithmetic, copy=True) for name, value in vae.state_dict().items()}
     vae.load_state_dict(weights, assign=True)
-    return WanTokenizer(vae, mean, std, dtype, fingerprint)
+    tokenizer = WanTokenizer(vae, mean, std, dtype, fingerprint)
+    tokenizer.fit_budget(at_most=DEFAULT_BUDGET)
+    return tokenizer
 
 
 def build_vae(stored: dict[str, Tensor], source: object) -> WanVAE:

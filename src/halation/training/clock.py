@@ -1,50 +1,106 @@
-"""Where a run's wall time goes."""
+"""Where a run's wall time goes, measured without waiting for the device."""
 
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo.utils import counters
 
-from halation.devices import synchronize
-
 PHASES = ("data_wait", "tokenizer", "model", "optimizer", "callbacks", "validation", "saving", "compile", "other")
+_MOST_UNREAD = 1024  # marks, beyond which those that the device has passed are read to free their events
+
+
+class Totals(NamedTuple):
+    seconds: dict[str, float]  # by phase
+    steady_seconds: float  # in the work that every step does
+
+
+class _HostEvent:
+    """A CPU has no queue, so its events happen when they are recorded."""
+
+    def record(self) -> None:
+        self._time = time.perf_counter()
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        pass
+
+    def elapsed_time(self, later: "_HostEvent") -> float:
+        return 1000 * (later._time - self._time)
+
+
+@dataclass
+class Mark:
+    """A point in the device's queue, and what the time that led up to it was spent on."""
+
+    event: Any
+    phase: str
+    is_steady: bool
+    totals: Totals | None = None  # once it has been read
 
 
 class Clock:
-    """Every second goes to one phase: the innermost that is open, or `compile` if a graph was compiled in it."""
+    """Every second goes to one phase: the innermost that is open, or `compile` if a graph was compiled in it.
+
+    The seconds are those between events in the device's queue. Host work that the device's own work hides therefore
+    costs nothing, and a device that idles charges the phase that keeps it waiting.
+    """
 
     def __init__(self, device: torch.device) -> None:
-        self.seconds = dict.fromkeys(PHASES, 0.0)
-        self.steady_seconds = 0.0  # in the work that every step does
-        self.steady_compiles = 0  # rises when that work had to wait for the compiler
-        self._device = device
+        self.steady_compiles = 0  # rises when the work that every step does had to wait for the compiler
+        self._device, self._graphs = device, _compiled_graphs()
         self._open = [("other", True)]
-        self._since, self._graphs = time.perf_counter(), _compiled_graphs()
+        self._unread: deque[Mark] = deque()
+        self._last_event, self._totals = self._record(), Totals(dict.fromkeys(PHASES, 0.0), 0.0)
 
     @contextmanager
     def phase(self, name: str, *, occasional: bool = False) -> Iterator[None]:
         """Time the body. `occasional` work, and all that it contains, stays out of `steady_seconds`."""
-        self.update()
+        self.mark()
         self._open.append((name, self._open[-1][1] and not occasional))
         try:
             yield
         finally:
-            self.update()
+            self.mark()
             self._open.pop()
 
-    def update(self) -> None:
-        """Wait for the device, and bring the totals up to now."""
-        synchronize(self._device)
-        now, graphs = time.perf_counter(), _compiled_graphs()
-        name, steady = self._open[-1]
-        compiled = graphs != self._graphs
-        self.seconds["compile" if compiled else name] += now - self._since
-        if steady:
-            self.steady_seconds += now - self._since
-            self.steady_compiles += compiled
-        self._since, self._graphs = now, graphs
+    def mark(self) -> Mark:
+        name, is_steady = self._open[-1]
+        graphs = _compiled_graphs()
+        compiled, self._graphs = graphs != self._graphs, graphs
+        self.steady_compiles += compiled and is_steady
+        self._unread.append(mark := Mark(self._record(), "compile" if compiled else name, is_steady))
+        while len(self._unread) > _MOST_UNREAD and self._unread[0].event.query():
+            self._read_next()
+        return mark
+
+    def totals(self, mark: Mark) -> Totals:
+        """Wait for the device to pass the mark, and give the seconds up to it."""
+        if mark.totals is None:
+            mark.event.synchronize()
+        while mark.totals is None:
+            self._read_next()
+        return mark.totals
+
+    def _record(self) -> Any:
+        on_host = self._device.type == "cpu"
+        event = _HostEvent() if on_host else torch.get_device_module(self._device).Event(enable_timing=True)
+        event.record()
+        return event
+
+    def _read_next(self) -> None:
+        mark, (seconds, steady_seconds) = self._unread.popleft(), self._totals
+        spent = self._last_event.elapsed_time(mark.event) / 1000
+        mark.totals = Totals(
+            seconds | {mark.phase: seconds[mark.phase] + spent}, steady_seconds + spent * mark.is_steady
+        )
+        self._last_event, self._totals = mark.event, mark.totals
 
 
 def _compiled_graphs() -> int:

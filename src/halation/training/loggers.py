@@ -47,6 +47,10 @@ class Logger:
     def video(self, step: int, key: str, path: Path, caption: str) -> None:
         """Record an mp4 file."""
 
+    def lacks(self, step: int, key: str) -> bool:
+        """Whether it knows that the run resumed at `step` without this value for it."""
+        return False
+
     def flush(self) -> None:
         """Make all so far survive a kill. Called before each checkpoint, whose steps will not be run again."""
 
@@ -78,6 +82,9 @@ class JsonLines(Logger):
         if row:
             with files.writing(self._path), self._path.open("a") as file:
                 file.write(json.dumps({"step": step, "time": time.time(), **row}) + "\n")
+
+    def lacks(self, step: int, key: str) -> bool:
+        return (step, key) not in self._written
 
     def flush(self) -> None:
         with files.writing(self._path), self._path.open("a") as file:

@@ -1,7 +1,7 @@
 """AdamW with its schedule and clipping."""
 
 import math
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -32,6 +32,13 @@ class OptimizerConfig(Section):
         return self.lr * (self.final_lr_ratio + (1 - self.final_lr_ratio) * (1 + math.cos(math.pi * done)) / 2)
 
 
+class Update(NamedTuple):
+    """Both are scalars on the device."""
+
+    grad_norm: Tensor  # before clipping
+    skip: Tensor  # 1.0 if the weights were left as they were, and otherwise 0.0
+
+
 class Optimizer:
     def __init__(self, network: nn.Module, config: OptimizerConfig) -> None:
         self._config = config
@@ -40,18 +47,18 @@ class Optimizer:
             self._parameters.values(), betas=config.betas, weight_decay=config.weight_decay, fused=True
         )
 
-    def step(self, step: int, loss: Tensor) -> float | None:
-        """Apply and clear the gradients, and give their norm. If it or the loss is not finite, apply nothing."""
+    def step(self, step: int, loss: Tensor) -> Update:
+        """Apply and clear the gradients. If their norm or the loss is not finite, the device applies nothing."""
         gradients = [value.grad for value in self._parameters.values() if value.grad is not None]
         norm = whole(nn.utils.get_total_norm(gradients))
-        finite = bool((norm + loss).isfinite())
-        if finite:
-            if self._config.grad_clip:
-                nn.utils.clip_grads_with_norm_(self._parameters.values(), self._config.grad_clip, norm)
-            self._adam.param_groups[0]["lr"] = self._config.rate(step)
-            self._adam.step()
+        skip = (norm + loss).isfinite().logical_not().float()
+        if self._config.grad_clip:
+            nn.utils.clip_grads_with_norm_(self._parameters.values(), self._config.grad_clip, norm)
+        self._adam.param_groups[0]["lr"] = self._config.rate(step)
+        self._adam.found_inf = skip  # type: ignore[attr-defined]  # as PyTorch's gradient scaler tells it
+        self._adam.step()
         self._adam.zero_grad()
-        return float(norm) if finite else None
+        return Update(norm, skip)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Adam's moments and step counts, as `<parameter>/<kind>`. Settings always come from the config."""

@@ -35,9 +35,12 @@ class Saver:
         if self._error:
             raise self._error
 
-    def wait(self) -> None:
+    def join(self) -> None:
         if self._thread:
             self._thread.join()
+
+    def wait(self) -> None:
+        self.join()
         self.check()
 
     def close(self) -> None:

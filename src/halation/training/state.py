@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from halation.data.batch import DataFacts
@@ -17,6 +18,7 @@ from halation.training.optimizer import Optimizer
 # The entries of a run's identity that sampling needs too.
 CLASSES_KEY, TOKENIZER_KEY = "data.path (classes)", "tokenizer.path (weights)"
 BASE_KEY = "model.pretrained (weights)"
+BUDGET_KEY = "tokenizer_budget"  # of a checkpoint's record, in bytes
 
 
 @dataclass
@@ -38,6 +40,7 @@ class TrainState:
             "config": self.config,
             "data": asdict(self.facts),
             "skipped_steps": self.skipped_steps,
+            BUDGET_KEY: self.model.tokenizer.memory_budget,
         }
 
     def tensors(self) -> Parts:
@@ -45,7 +48,7 @@ class TrainState:
         parts = {"model": saved_weights(self.model, self.trained_only), "optimizer": self.optimizer.state_dict()}
         parts |= {"ema": self.model.ema.weights} if self.model.ema else {}
         parts = {part: {name: local(value) for name, value in values.items()} for part, values in parts.items()}
-        if not all(value.isfinite().all() for values in parts.values() for value in values.values()):
+        if not torch.stack([value.isfinite().all() for values in parts.values() for value in values.values()]).all():
             raise HalationError(f"step {self.iteration} overflowed the weights, so it is not saved; lower optimizer.lr")
         return parts
 

@@ -14,6 +14,7 @@ from halation.tokenizer.layers import Attention, Conv, Downsample, ResidualBlock
 from halation.tokenizer.stream import Plan, Step, chunk_lengths, stream
 from halation.tokenizer.vae import WanVAE
 from halation.training.optimizer import Optimizer, OptimizerConfig
+from halation.transfers import to_device
 
 _KL_WEIGHT = 1e-3
 _FIRST_LOG_VARIANCE = -5.0  # At 0 the posterior's noise would drown the first steps' latents.
@@ -62,11 +63,12 @@ def fit(vae: WanVAE, draw: Callable[[bool], Tensor], steps: int, lr: float) -> N
             pixels = draw(step <= _STILLS_SHARE * steps or step % 2 == 1)
             mean, log_variance = _whole(vae.encode_step, pixels).chunk(2, dim=1)
             log_variance = log_variance.clamp(-30, 20)
-            error = _whole(vae.decode_step, mean + (log_variance / 2).exp() * torch.randn_like(mean)) - pixels
+            noise = to_device(torch.randn_like(mean, device="cpu"), mean.device)  # A seed then fits alike anywhere.
+            error = _whole(vae.decode_step, mean + (log_variance / 2).exp() * noise) - pixels
             kl = (mean.square() + log_variance.exp() - 1 - log_variance).mean() / 2
             loss = (error.square() + error.abs()).mean() + _KL_WEIGHT * kl
             loss.backward()
-            if optimizer.step(step, loss) is None:
+            if optimizer.step(step, loss.detach()).skip:
                 raise HalationError(f"the tokenizer's loss is non-finite at step {step}; lower --lr")
             advance()
 

@@ -2,17 +2,19 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from halation.data.batch import Batch, Clips
 from halation.data.batches import Batches
 from halation.data.latents import BatchEncoder, MicroBatch
+from halation.devices import without_tf32
 from halation.errors import HalationError
 from halation.models.base import StepOutput
 from halation.parallel.layout import Layout
@@ -27,6 +29,7 @@ from halation.training.run_folder import RunFolder
 from halation.training.saver import Saver
 from halation.training.signals import deferred_stop, share_signals
 from halation.training.state import TrainState
+from halation.transfers import Readback, to_device
 
 log = logging.getLogger(__name__)
 
@@ -35,12 +38,24 @@ class _Step(NamedTuple):
     batch: Batch  # of the last micro-batch, as are the next two
     latents: Clips
     output: StepOutput
-    loss: float  # over the global batch
+    loss: Tensor  # over the global batch
     parts: Averages  # of the loss
 
 
+class _Unsettled(NamedTuple):
+    """A step that the device may still be working on, and whose update it may yet skip."""
+
+    inputs: tuple[Batch, Clips]
+    outcome: Readback  # the loss, the gradients' norm, and 1 if the update was skipped
+    parts: Averages
+
+
 class Trainer:
-    """One loop for every model and number of devices. Every rank runs all of it, and the first has the loggers."""
+    """One loop for every model and number of devices. Every rank runs all of it, and the first has the loggers.
+
+    A step only queues work for the device. Its outcome is read when the next step's passes are queued behind it, or at
+    once if it logs, validates or saves.
+    """
 
     def __init__(
         self,
@@ -62,7 +77,8 @@ class Trainer:
         self._callbacks, self._loggers = callbacks, loggers
         self._row: dict[str, float] = {}
         self._skipped_in_a_row = 0
-        self._last_good: _Step | None = None
+        self._unsettled: _Unsettled | None = None
+        self._last_good: tuple[Batch, Clips] | None = None
         self._saved_step = state.iteration
         for callback in callbacks:
             callback.trainer = self
@@ -95,6 +111,7 @@ class Trainer:
             progress("Training", settings.max_iter, self.iteration) as advance,
         ):
             self._call("on_train_start")
+            self._catch_up()
             while not (stopped := share_signals(signals, world)) and self.iteration < settings.max_iter:
                 self._saver.check()
                 try:
@@ -105,9 +122,9 @@ class Trainer:
                     stopped = True  # The signal has also reached a helper process, such as the compiler.
                     break
                 self._finish_step(step)
-                if self.iteration % settings.save_iter == 0:
-                    self._save()
+                del step  # Its pixels must not outlast it.
                 advance()
+            self._settle()
             if self._skipped_in_a_row and self._last_good is None:
                 raise self._diverged()
             if settings.max_iter == 0:
@@ -130,7 +147,7 @@ class Trainer:
             self._call("on_training_step_start", micro.batch)
             with self.clock.phase("tokenizer"):
                 latents, encoding = self._encoder.encode(micro)
-            with self.clock.phase("model"):
+            with self.clock.phase("model"), without_tf32(self.model.device):
                 set_last_micro_batch(self.model.network, micro.ends_step)
                 output = self.model.training_step(micro.batch, latents)
                 (output["sample_losses"].sum() * (layout.world.size / samples)).backward()  # Ranks are averaged.
@@ -141,29 +158,60 @@ class Trainer:
             self._call("on_training_step_batch_end", micro.batch, output, losses.mean())
             if micro.ends_step:
                 break
-        self._write_row()  # what hooks have logged under the old count
-        (loss,) = layout.world.sum([float(total) / (samples * layout.sequence.size)])
+        loss = layout.world.sum_on_device(total / (samples * layout.sequence.size)).float()
         return _Step(micro.batch, latents, output, loss, parts)
 
     def _finish_step(self, step: _Step) -> None:
         settings, state = self.config.trainer, self._state
-        loss = torch.tensor(step.loss, device=self.model.device)
-        state.iteration += 1
         with self.clock.phase("optimizer"):
-            grad_norm = state.optimizer.step(self.iteration, loss)
-            if grad_norm is not None and self.model.ema:
-                self.model.ema.update(self.iteration - state.skipped_steps)
-        if grad_norm is None:
-            self._note_skipped_step()
-        else:
-            self._skipped_in_a_row, self._last_good = 0, step
-            if self._is_due(settings.logging_iter):
-                rate = self.config.optimizer.rate(self.iteration)
-                self.log({"train/loss": loss, "train/grad_norm": grad_norm, "train/lr": rate, **step.parts.means()})
-        if settings.validation_iter and self._is_due(settings.validation_iter):
-            self._validate()
-        self._call("on_training_step_end", step.batch, step.output, loss)
+            self._settle()
+            self._write_row()  # what hooks have logged under the old count
+            state.iteration += 1
+            update = state.optimizer.step(self.iteration, step.loss)
+            if self.model.ema:
+                self.model.ema.update(self.iteration - state.skipped_steps, update.skip)
+            outcome = Readback(torch.stack([step.loss, update.grad_norm, update.skip]))
+            self._unsettled = _Unsettled(({**step.batch, "pixels": []}, step.latents), outcome, step.parts)
+        saves, validates = self._is_due(settings.save_iter), self._is_due(settings.validation_iter)
+        if saves or validates or self._is_due(settings.logging_iter):
+            self._settle()
+        if saves:
+            self._save()  # first, so that nothing that follows can cost the steps since the last checkpoint
+        with self._sparing_the_save():
+            if validates:
+                self._validate()
+            self._call("on_training_step_end", step.batch, step.output, step.loss)
         self._write_row()
+
+    def _settle(self) -> None:
+        """Wait for the outcome of the step that `iteration` counts, and log it."""
+        if self._unsettled is None:
+            return
+        step, self._unsettled = self._unsettled, None
+        loss, grad_norm, skipped = step.outcome.tolist()
+        if skipped:
+            self._note_skipped_step()
+            return
+        self._skipped_in_a_row, self._last_good = 0, step.inputs
+        if self._is_due(self.config.trainer.logging_iter):
+            rate = self.config.optimizer.rate(self.iteration)
+            self.log({"train/loss": loss, "train/grad_norm": grad_norm, "train/lr": rate, **step.parts.means()})
+
+    @contextmanager
+    def _sparing_the_save(self) -> Iterator[None]:
+        """Every rank has begun any save that is under way, so it can end even though this one has failed."""
+        try:
+            yield
+        except Exception:
+            self._saver.join()
+            self._write_row()
+            raise
+
+    def _catch_up(self) -> None:
+        """A run that was killed between a step's save and its validation lacks the latter."""
+        is_missing = any(logger.lacks(self.iteration, "val/loss") for logger in self._loggers)
+        if self.iteration and self._is_due(self.config.trainer.validation_iter) and any(self.world.sum([is_missing])):
+            self._validate()
 
     def _note_skipped_step(self) -> None:
         self._state.skipped_steps += 1
@@ -188,9 +236,10 @@ class Trainer:
         with self.clock.phase("validation", occasional=True), self.model.evaluating():
             for micro in self._batches.held_out():
                 latents, _ = self._encoder.encode(micro)
+                drawn = to_device(np.flatnonzero(micro.drawn), self.model.device)
                 for key in ("val/loss", "val/loss_ema") if self.model.ema else ("val/loss",):
                     with self.model.ema_scope() if key == "val/loss_ema" else nullcontext():
-                        losses.add(key, self.model.training_step(micro.batch, latents)["sample_losses"][micro.drawn])
+                        losses.add(key, self.model.training_step(micro.batch, latents)["sample_losses"][drawn])
             self.log(losses.means())
 
     def _save(self) -> None:
@@ -198,8 +247,9 @@ class Trainer:
         if self.iteration == self._saved_step or self._last_good is None:
             return
         with self.clock.phase("saving", occasional=True):
+            self._write_row()
             with self.model.evaluating():
-                losses = self.model.training_step(self._last_good.batch, self._last_good.latents)["sample_losses"]
+                losses = self.model.training_step(*self._last_good)["sample_losses"]
             if any(self.world.sum([not losses.isfinite().all()])):
                 raise self._diverged()
             for logger in self._loggers:
@@ -209,7 +259,8 @@ class Trainer:
             self._saved_step = self.iteration
 
     def _is_due(self, interval: int) -> bool:
-        return self.iteration % interval == 0 or self.iteration == self.config.trainer.max_iter
+        """An interval of 0 is never."""
+        return interval > 0 and (self.iteration % interval == 0 or self.iteration == self.config.trainer.max_iter)
 
     def _call(self, hook: str, *arguments: Any) -> None:
         with self.clock.phase("callbacks", occasional=hook in ("on_train_start", "on_train_end")):

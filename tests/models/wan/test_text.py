@@ -1,4 +1,5 @@
 import json
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ CAPTIONS = ["Clip 0", "Clip 1", "Clip  1 ", "Tom &amp; Jerry, é", "a" * 510]
 def prepared(pipeline, folder, **keys):
     model = build_model(pipeline, **keys)
     model.expect_prompt("the preview", "A preview")
-    model.prepare_text(CAPTIONS, folder, World())
+    model.prepare_text(CAPTIONS, folder, World(), nullcontext)
     return model
 
 

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from halation import files
+from halation.devices import default_device
 from halation.errors import HalationError
 from halation.jobs.evaluate import sets
 from halation.jobs.evaluate.features import Dinov2
@@ -24,15 +25,16 @@ log = logging.getLogger(__name__)
 @explaining_exhaustion("Evaluate on a device with more memory.")
 def evaluate(subject: Subject, num: int, sampling: Sampling, features: str | None) -> dict[str, Any]:
     """The results are also kept as the run's `eval.json`. Without `features`, there is no Fréchet distance."""
-    model, dinov2 = subject.model, None if features is None else _open_features(features, subject.model)
+    dinov2 = None if features is None else _open_features(features)
     reals = sets.draw_real(subject.dataset, 2 * num if dinov2 else num, sampling.seed)
     count = len(reals) // 2 if dinov2 else 0
     if dinov2 and count < num:
         log.warning("The data has %d readable samples, so each set has %d, not %d.", len(reals), count, num)
-    loss, held_out = subject.held_out_loss()
+    model = subject.load_model(imitated=reals[count : 2 * count])
+    loss, held_out = subject.held_out_loss(model)
     results = {
         "format_version": FORMAT_VERSION,
-        "step": subject.step,
+        "step": subject.saved.step,
         "ema": subject.is_averaged,
         "held_out_loss": loss,
         "held_out_samples": held_out,
@@ -45,15 +47,15 @@ def evaluate(subject: Subject, num: int, sampling: Sampling, features: str | Non
         **asdict(sampling),
     }
     try:
-        files.write_text(subject.run.path / "eval.json", json.dumps(results, indent=1) + "\n")
+        files.write_text(subject.saved.path / "eval.json", json.dumps(results, indent=1) + "\n")
     except HalationError as error:  # Someone else's run can be measured too.
         log.warning("The results are not kept: %s", error)
     return results
 
 
-def _open_features(source: str, model: DiffusionModel) -> Dinov2:
+def _open_features(source: str) -> Dinov2:
     try:
-        return Dinov2(source, model.device)
+        return Dinov2(source, default_device())
     except HalationError as error:
         raise HalationError(f"{error}\nFor the held-out loss and the PSNR alone, add --no-frechet.") from error
 

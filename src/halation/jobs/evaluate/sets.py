@@ -104,8 +104,6 @@ def _from_classes(model: DiTModel, like: Sequence[Real], seeds: list[int], sampl
 
 
 def _from_captions(model: TextModel, like: Sequence[Real], seeds: list[int], sampling: Sampling) -> Iterator[Tensor]:
-    for sample, view, _ in like:  # so that a text encoder is loaded once for them all
-        model.expect_prompt(sample.name, view.caption)
     for (sample, view, _), seed in zip(like, seeds, strict=True):
         made = model.generate(
             "text_to_video" if sample.frames > 1 else "text_to_image",

@@ -1,5 +1,6 @@
 """A run's model beside the data that it was trained on, opened without writing anything."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,11 @@ import torch
 from halation.data.dataset import Dataset
 from halation.data.order import SampleOrder
 from halation.errors import HalationError
+from halation.jobs.evaluate.sets import Real
 from halation.jobs.feed import Feed, open_data, sample_order
 from halation.jobs.first_format import CONTENTS_KEY, contents_then
 from halation.jobs.saved import Saved, open_saved
 from halation.models.base import DiffusionModel
-from halation.models.text_model import TextModel
 from halation.parallel.layout import lay_out
 from halation.parallel.world import World
 from halation.terminal import progress
@@ -23,22 +24,22 @@ from halation.training.run_folder import RunFolder
 
 @dataclass(frozen=True)
 class Subject:
-    run: RunFolder
-    step: int
-    model: DiffusionModel
+    saved: Saved
     is_averaged: bool
     config: Config
     dataset: Dataset
     order: SampleOrder
-    cfg_scale: float  # that suits the model
 
-    def held_out_loss(self) -> tuple[float | None, int]:
+    def load_model(self, imitated: Sequence[Real] = ()) -> DiffusionModel:
+        """Ready for the captions of the held-out samples, and of those that it is to imitate."""
+        held_out = [(self.dataset.samples[index], seed) for index, seed in self.order.held_out]
+        prompts = [(sample.name, sample.view(seed).caption) for sample, seed in held_out]
+        prompts += [(sample.name, view.caption) for sample, view, _ in imitated]
+        return self.saved.load(self.is_averaged, prompts=prompts)
+
+    def held_out_loss(self, model: DiffusionModel) -> tuple[float | None, int]:
         """With the samples and the noise of the run's own validation, and the number of those that could be read."""
-        model, losses = self.model, [torch.empty(0)]
-        if isinstance(model, TextModel):
-            for index, seed in self.order.held_out:
-                sample = self.dataset.samples[index]
-                model.expect_prompt(sample.name, sample.view(seed).caption)
+        losses = [torch.empty(0)]
         feed = Feed(self.config, self.dataset, self.order, model, lay_out(self.config.parallel, World(), model.device))
         with model.evaluating(), progress("Held-out loss", len(self.order.held_out)) as advance:
             for micro in feed.batches.held_out():
@@ -48,7 +49,7 @@ class Subject:
         joined = torch.cat(losses).double()
         if not joined.isfinite().all():
             raise HalationError(
-                f"the held-out loss at step {self.step} is non-finite; check the data and the tokenizer"
+                f"the held-out loss at step {self.saved.step} is non-finite; check the data and the tokenizer"
             )
         return float(joined.mean()) if len(joined) else None, len(joined)
 
@@ -65,10 +66,7 @@ def open_run(
         _check_same_data(saved.identity, dataset)
     except HalationError as error:
         raise HalationError(f"{error}\nIf the run's data has moved, name it with --data.") from error
-    order = sample_order(config, dataset)
-    return Subject(
-        folder, saved.step, saved.load(ema), ema and saved.has_average, config, dataset, order, saved.cfg_scale
-    )
+    return Subject(saved, ema and saved.has_average, config, dataset, sample_order(config, dataset))
 
 
 def _config(saved: Saved, data: Path | None) -> Config:

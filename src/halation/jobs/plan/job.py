@@ -71,7 +71,7 @@ class Job:
             self.assumptions.append(assumption)
         held_out = config.data.held_out if self.has_data else 0
         order = SampleOrder(len(dataset), held_out, config.data.global_batch_size, config.job.seed, dataset.groups)
-        self.dataset, self._facts = dataset, gather_facts(dataset, order.training)
+        self.dataset, self.facts = dataset, gather_facts(dataset, order.training)
         self._networks: dict[tuple[str, bool], Network] = {}
         self._traces: dict[object, tuple[list[Stretch], Work]] = {}
         self.model = self._network(config).model
@@ -95,7 +95,7 @@ class Job:
             precision = dtype_name(self.machine.dtype(config.trainer.precision))
             config = config.model_copy(update={"trainer": config.trainer.model_copy(update={"precision": precision})})
             with _silenced(building.log, not self.machine.is_cpu or bool(self._networks)):
-                model = building.build_model(config, self._facts, self.encoding.tokenizer)
+                model = building.build_model(config, self.facts, self.encoding.tokenizer)
             checkpoint_blocks(model.blocks, config.model.activation_checkpointing)
             leave_text_unencoded(model)
             self._networks[key] = Network(model, is_sharded)

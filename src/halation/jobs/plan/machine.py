@@ -1,16 +1,12 @@
 """The devices that a plan is for: this machine's, or some that are named."""
 
-import ctypes
-import os
-import platform
-import resource
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
 from halation.callbacks.hardware import DATA_SHEETS, DataSheet, listed_name
-from halation.devices import computes_in, default_device, resolve_dtype
+from halation.device_memory import host_bytes
+from halation.devices import computes_in, default_device, device_name, loops_over_experts, resolve_dtype
 from halation.errors import HalationError
 
 GIB = 2**30
@@ -37,6 +33,11 @@ class Machine:
         """What a tokenizer of that dtype computes in."""
         return dtype if self.device is None or computes_in(dtype, self.device) else torch.float32
 
+    def loops_over_experts(self, dtype: torch.dtype) -> bool:
+        if self.device:
+            return loops_over_experts(dtype, self.device)
+        return not (self.sheet and self.sheet.has_grouped_matmul and dtype == torch.bfloat16)
+
 
 def choose_machine(hardware: str | None, devices: int, memory_gib: float | None) -> Machine:
     if devices < 1:
@@ -53,25 +54,9 @@ def choose_machine(hardware: str | None, devices: int, memory_gib: float | None)
             )
         sheet: DataSheet | None = DATA_SHEETS[name]
         memory = DATA_SHEETS[name].memory_gib * GIB
-    elif device.type == "cuda":
-        name, memory = torch.cuda.get_device_name(device), torch.cuda.get_device_properties(device).total_memory
+    elif device.type != "cpu":
+        name, memory = device_name(device), torch.get_device_module(device).mem_get_info(device)[1]
         sheet = DATA_SHEETS.get(listed_name(name) or "")
     else:
-        name, sheet, memory = "CPU", None, _host_memory() / devices
+        name, sheet, memory = "CPU", None, host_bytes() / devices
     return Machine(name, devices, int(memory_gib * GIB if memory_gib else memory), device, sheet)
-
-
-def resident_bytes() -> int:
-    """What this process holds, as `top` shows it. Without Linux's count, the most that it has held."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-    if (counts := Path("/proc/self/statm")).exists():
-        return int(counts.read_text().split()[1]) * resource.getpagesize()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # bytes on macOS
-
-
-def _host_memory() -> int:
-    physical = os.sysconf("SC_PHYS_PAGES") * resource.getpagesize()
-    container = Path("/sys/fs/cgroup/memory.max")
-    limit = container.read_text().strip() if container.exists() else ""
-    return min(physical, int(limit)) if limit.isdigit() else physical

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from halation.data.filling import CLIPS_PER_CALL, PIXELS_PER_CALL
+from halation.jobs.budget import budget_beside_training
 from halation.jobs.plan.job import Job, Variant
 from halation.jobs.plan.machine import GIB
 from halation.jobs.plan.network import Weight
@@ -34,11 +35,28 @@ class Peak(NamedTuple):
 def peak_memory(job: Job, variant: Variant, runtime_bytes: int) -> Peak:
     slack = CPU_SLACK if job.machine.is_cpu else GPU_SLACK
     peaks = []
-    for moment, lasting, passing in _moments(job, variant):
+    for moment, lasting, passing in _moments(job, variant, tokenizer_budget(job, variant, runtime_bytes)):
         parts = {"runtime": runtime_bytes, **lasting, **passing}
         parts["allocator"] = parts.pop("allocator", 0) + int(slack * sum(passing.values()))
         peaks.append(Peak(moment, {name: size for name, size in parts.items() if size}))
     return max(peaks, key=lambda peak: peak.total)
+
+
+def tokenizer_budget(job: Job, variant: Variant, runtime_bytes: int) -> int:
+    """As a new run would choose it, on a device that it has to itself."""
+    if budget := variant.config.tokenizer.memory_budget:
+        return budget
+    free = job.machine.memory_bytes - runtime_bytes - sum(_ready(job, variant).values())
+    trained = bytes_of(variant.network.weights, variant.shards, trained_only=True)
+    return budget_beside_training(free, trained, _pixel_bytes(variant) // (3 * 4))
+
+
+def preview_bytes(job: Job, variant: Variant, runtime_bytes: int) -> int:
+    """What a device holds while it decodes a preview."""
+    trained = bytes_of(variant.network.weights, variant.shards, trained_only=True)
+    facts, budget = job.facts, tokenizer_budget(job, variant, runtime_bytes)
+    decoding = job.encoding.decoding_bytes(facts.size, facts.frames, budget)
+    return runtime_bytes + sum(_ready(job, variant).values()) + 2 * trained + decoding
 
 
 def gpu_runtime_bytes(devices: int) -> int:
@@ -49,13 +67,22 @@ def bytes_of(weights: Iterable[Weight], shards: int = 1, *, trained_only: bool =
     return sum(each.share(shards) * each.itemsize for each in weights if each.is_trained or not trained_only)
 
 
-def _moments(job: Job, variant: Variant) -> Iterator[tuple[str, Parts, Parts]]:
+def _ready(job: Job, variant: Variant) -> Parts:
+    """The tensors that exist before the first step."""
+    weights, trained = (bytes_of(variant.network.weights, variant.shards, trained_only=only) for only in (False, True))
+    return {"tokenizer": job.encoding.weight_bytes, "weights": weights, "ema": trained * variant.config.ema.enabled}
+
+
+def _pixel_bytes(variant: Variant) -> int:
+    return 0 if variant.config.data.cache else pixel_bytes(variant.bulkiest) // variant.sequence_size
+
+
+def _moments(job: Job, variant: Variant, budget: int) -> Iterator[tuple[str, Parts, Parts]]:
     """Each with the tensors that last, and those that come and go."""
     config, network, encoding, on_cpu = variant.config, variant.network, job.encoding, job.machine.is_cpu
-    weights, trained = (bytes_of(network.weights, variant.shards, trained_only=only) for only in (False, True))
-    ready = {"tokenizer": encoding.weight_bytes, "weights": weights, "ema": trained * config.ema.enabled}
+    ready, trained = _ready(job, variant), bytes_of(network.weights, variant.shards, trained_only=True)
     if on_cpu and config.pretrained:
-        ready["mapped"] = _stored_bytes(config.pretrained) // variant.shards or weights
+        ready["mapped"] = _stored_bytes(config.pretrained) // variant.shards or ready["weights"]
     stretches = job.trace(variant, variant.heaviest)[0]
     state = ready | {"optimizer": 2 * trained, "allocator": _heap_holes(variant, stretches) if on_cpu else 0}
     holds_a_copy = on_cpu and config.trainer.saves_in_background(variant.devices)
@@ -66,22 +93,21 @@ def _moments(job: Job, variant: Variant) -> Iterator[tuple[str, Parts, Parts]]:
     bulkiest = variant.bulkiest
     accumulates = any(len(step[0]) > 1 for step in variant.steps)
     kept = {"gradients": trained * accumulates}
-    pixels = 0 if config.data.cache else pixel_bytes(bulkiest) // variant.sequence_size
-    # The trainer keeps the last good step's batch, with which it checks the weights before it saves them.
-    held = {"pixels": 2 * pixels}
+    pixels = _pixel_bytes(variant)
+    held = {"pixels": pixels}
 
     if on_cpu:
         yield "while the tokenizer is loaded", {"tokenizer": encoding.weight_bytes + 4 * encoding.parameters}, {}
     if size := text_encoder_bytes(network.model):
-        yield "while captions are embedded", ready | {"text_encoder": size}, {}
+        yield "while captions are embedded", {"tokenizer": encoding.weight_bytes, "text_encoder": size}, {}
     if config.data.cache:
         group = _filled_at_once(job, bulkiest)
-        working = {"pixels": int(2.25 * pixel_bytes(group)), "encoding": encoding.peak_bytes(group, 1)}
+        working = {"pixels": int(2.25 * pixel_bytes(group)), "encoding": encoding.peak_bytes(group, 1, budget)}
         yield "while the cache is filled", ready, working
     else:
         # Bytes become floats in two steps, beside the micro-batch before.
-        yield "while a batch is read", state, kept | held | {"pixels": int((3.25 + accumulates) * pixels)}
-        working = {"encoding": encoding.peak_bytes(bulkiest, variant.sequence_size)}
+        yield "while a batch is read", state, kept | {"pixels": int((2.25 + accumulates) * pixels)}
+        working = {"encoding": encoding.peak_bytes(bulkiest, variant.sequence_size, budget)}
         yield "while a batch is encoded", state, kept | held | working
     for moment, passing in _passes(variant, stretches, trained, accumulates):
         yield moment, state, held | passing

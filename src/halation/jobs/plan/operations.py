@@ -40,6 +40,11 @@ class Operation(NamedTuple):
     flops: int  # 0 for one that only moves memory
     moved_bytes: int
 
+    @property
+    def experts(self) -> int:
+        """Of a grouped matmul, and 0 for any other operation."""
+        return self.arguments[2].shape[0] if self.function.overloadpacket is _aten._grouped_mm else 0
+
     def rebuilt(self, device: torch.device) -> Callable[[], object]:
         """The same call on real tensors."""
         arguments = [_real(value, device) for value in self.arguments]

@@ -6,17 +6,22 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from halation.callbacks.sampling import SamplingCallback
+from halation.device_memory import resident_bytes
 from halation.devices import dtype_name
+from halation.jobs.callbacks import build_callbacks
 from halation.jobs.plan.advice import advise
 from halation.jobs.plan.inputs import load_open_config
-from halation.jobs.plan.job import Job
-from halation.jobs.plan.machine import GIB, choose_machine, resident_bytes
-from halation.jobs.plan.memory import GPU_SLACK, gpu_runtime_bytes, peak_memory
+from halation.jobs.plan.job import Job, Variant
+from halation.jobs.plan.machine import GIB, Machine, choose_machine
+from halation.jobs.plan.memory import GPU_SLACK, gpu_runtime_bytes, peak_memory, preview_bytes, tokenizer_budget
 from halation.jobs.plan.report import Caching, Plan, Remedy
 from halation.jobs.plan.speed import LINK_REACHED, REACHED, speed_of
 from halation.jobs.plan.step import Counts, Timing, count, time_step
 from halation.jobs.plan.tokenizer import windows_of
 from halation.jobs.plan.tracing import as_on_a_gpu
+from halation.models.mot import MoTModel
+from halation.models.mot.mlp import NO_GROUPED_KERNEL
 
 
 def plan(
@@ -33,10 +38,11 @@ def plan(
         variant = job.variant(config)
         counts = count(job, variant)
         with speed_of(machine) as speed:
-            timing = time_step(job, variant, counts, speed)
+            timing = time_step(job, variant, counts, speed, tokenizer_budget(job, variant, _runtime_bytes(machine)))
         # After the probe, this process has loaded the code and the kernels that training would.
-        runtime_bytes = resident_bytes() if machine.is_cpu else gpu_runtime_bytes(devices)
+        runtime_bytes = _runtime_bytes(machine)
         peak, remedy = peak_memory(job, variant, runtime_bytes), None
+        previews = _of_previews(job, variant, runtime_bytes)
         if peak.total > machine.memory_bytes:
             changes, changed = advise(job, runtime_bytes)
             remedy = Remedy(changes, changed.total, changed.total <= machine.memory_bytes)
@@ -71,8 +77,22 @@ def plan(
         sent_bytes=timing.sent_bytes,
         cache_bytes=cache_bytes,
         caching=caching,
-        assumptions=[*job.assumptions, *_assumptions(job)],
+        assumptions=[*job.assumptions, *_assumptions(job), *previews],
     )
+
+
+def _runtime_bytes(machine: Machine) -> int:
+    return resident_bytes() if machine.is_cpu else gpu_runtime_bytes(machine.devices)
+
+
+def _of_previews(job: Job, variant: Variant, runtime_bytes: int) -> list[str]:
+    if not any(isinstance(hook, SamplingCallback) for hook in build_callbacks(job.config.callbacks)):
+        return []
+    size = preview_bytes(job, variant, runtime_bytes)
+    fate = "fits" if size <= job.machine.memory_bytes else "does not fit, so previews will be skipped"
+    return [
+        f"The peak leaves previews out. While one is decoded, a device holds up to {size / GIB:.1f} GiB, which {fate}."
+    ]
 
 
 def _caching(job: Job, counts: Counts, timing: Timing) -> tuple[int, Caching]:
@@ -104,6 +124,12 @@ def _assumptions(job: Job) -> list[str]:
             f"The driver and its libraries take {gpu_runtime_bytes(machine.devices) / GIB:g} GiB, and the allocator "
             f"adds {GPU_SLACK:.0%} to the tensors that come and go."
         )
+    if (
+        isinstance(job.model, MoTModel)
+        and job.model.shape.num_experts
+        and machine.loops_over_experts(job.model.precision)
+    ):
+        found.append(f"{NO_GROUPED_KERNEL} The step's time counts that.")
     if config.trainer.compile:
         found.append("The model is planned without trainer.compile, which should make it faster and no larger.")
     if any(

@@ -22,13 +22,19 @@ from halation.training.optimizer import Optimizer, OptimizerConfig
 # The shares of a data sheet's figures that large kernels are assumed to reach.
 REACHED: dict[Kind, float] = {"matmul": 0.7, "attention": 0.45, "conv": 0.4, "memory": 0.8}
 LINK_REACHED = 0.7
-_LAUNCH_SECONDS = 1e-5
+_LAUNCH_SECONDS, _WAIT_SECONDS = 1e-5, 3e-5
 _UPDATE_BYTES = 13 * 4  # for each weight: the norm reads 1 float, clipping moves 2, AdamW 7 and the EMA 3
 _PCIE_GB_S = 25
 _GLOO_COPIES = 4  # A byte that goes through a local socket takes about as long as so many copies of it.
 
 _PROBE_SECONDS = 2.0  # for each list of operations
 _LONGEST_TIMED_SECONDS, _LARGEST_TIMED_BYTES = 0.25, 2**28
+
+
+def looping_seconds(operations: Counter[Operation], machine: Machine) -> float:
+    """Where the host loops over the experts, it first waits for the device, which then idles between small matmuls."""
+    looped = (each for each in operations if each.experts and machine.loops_over_experts(each.dtype))
+    return sum(operations[each] * (_WAIT_SECONDS + each.experts * _LAUNCH_SECONDS) for each in looped)
 
 
 class Speed(ABC):

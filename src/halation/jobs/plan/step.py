@@ -8,7 +8,7 @@ from typing import NamedTuple
 from halation.errors import HalationError
 from halation.jobs.plan.job import Job, Variant
 from halation.jobs.plan.memory import bytes_of
-from halation.jobs.plan.speed import Speed
+from halation.jobs.plan.speed import Speed, looping_seconds
 from halation.jobs.plan.tracing import Stretch, all_operations
 from halation.jobs.plan.workload import Drawn, Pack, cost_of, packs_of, tokens_of
 
@@ -53,8 +53,8 @@ def count(job: Job, variant: Variant) -> Counts:
     )
 
 
-def time_step(job: Job, variant: Variant, counts: Counts, speed: Speed) -> Timing:
-    """One micro-batch of middling cost is timed, and the others go at its rate."""
+def time_step(job: Job, variant: Variant, counts: Counts, speed: Speed, budget: int) -> Timing:
+    """One micro-batch of middling cost is timed, and the others go at its rate. `budget` is the tokenizer's."""
     config, packs = variant.config, sorted(packs_of(variant.steps), key=cost_of)
     typical = packs[len(packs) // 2]
     if cost_of(typical) > 0.75 * cost_of(variant.heaviest):
@@ -65,9 +65,10 @@ def time_step(job: Job, variant: Variant, counts: Counts, speed: Speed) -> Timin
     imbalance = groups * sum(max(map(cost_of, each)) for each in rounds) / sum(map(cost_of, packs))
     stretches, work = job.trace(variant, typical)
     repeats = imbalance * (counts.forward + counts.backward) / groups / (work.forward_flops + work.backward_flops)
-    model = repeats * speed.seconds(all_operations(stretches))
+    operations = all_operations(stretches)
+    model = repeats * (speed.seconds(operations) + looping_seconds(operations, job.machine))
 
-    stretch, flops = job.encoding.trace(variant.bulkiest, variant.sequence_size)
+    stretch, flops = job.encoding.trace(variant.bulkiest, variant.sequence_size, budget)
     slowest = sum(max(_encoding_flops(job, samples) for samples in each) for each in rounds) / steps
     encoding = speed.seconds(stretch.operations) * slowest / variant.sequence_size / flops
     reading = _reading_seconds(job) * config.data.global_batch_size / variant.devices

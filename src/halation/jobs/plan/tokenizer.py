@@ -18,10 +18,11 @@ from halation.flops import compute_wan_vae_encoder_flops
 from halation.geometry import WAN21, WAN22, Size, VAEShape
 from halation.hub import locate
 from halation.jobs.plan.inputs import UNSET
-from halation.jobs.plan.machine import GIB, Machine
+from halation.jobs.plan.machine import Machine
 from halation.jobs.plan.tracing import Stretch, Trace, hollow, hollow_out
 from halation.jobs.plan.workload import Pack
 from halation.tokenizer import WanTokenizer
+from halation.tokenizer.memory import Sizes
 from halation.tokenizer.sources import CONFIG_FILE, DIFFUSERS_CLASS, read_source
 from halation.tokenizer.vae import WanVAE
 from halation.tokenizer.weights import TokenizerConfig, build_vae
@@ -75,11 +76,10 @@ class Encoding:
             vae = WanVAE(shape).to(machine.arithmetic(dtype))
         hollow_out(vae)
         self.tokenizer = WanTokenizer(vae, [0.0] * channels, [1.0] * channels, dtype, fingerprint="")
-        self.tokenizer.memory_budget = int(config.memory_budget_gib * GIB)
         self.parameters = sum(weight.numel() for weight in vae.parameters())
         self.weight_bytes = self.parameters * self.tokenizer.compute_dtype.itemsize
         self._is_cpu = machine.is_cpu
-        self._traces: dict[tuple[int, Size, int], tuple[Stretch, int]] = {}
+        self._traces: dict[tuple[int, Size, int, Sizes], tuple[Stretch, int]] = {}
 
     def flops(self, size: Size, frames: int) -> int:
         """Of the eager path, which falls short of the plain architecture only in what it skips of the first frame."""
@@ -88,13 +88,21 @@ class Encoding:
         skipped = plain(1, side, side) - self._trace(1, Size(side, side), 1)[1]  # for each latent pixel
         return plain(frames, size.height, size.width) - skipped * (math.prod(size) // side**2)
 
-    def trace(self, samples: Pack, ranks: int) -> tuple[Stretch, int]:
+    def trace(self, samples: Pack, ranks: int, budget: int) -> tuple[Stretch, int]:
         """One call of the encoder on the micro-batch's bulkiest shape, and its FLOPs. `ranks` share the clips."""
+        self.tokenizer.memory_budget = budget
         return self._trace(*self._calls(samples, ranks)[0])
 
-    def peak_bytes(self, samples: Pack, ranks: int) -> int:
+    def peak_bytes(self, samples: Pack, ranks: int, budget: int) -> int:
         """On a CPU a lone clip may need more than a stack of them, so a few shapes are tried."""
+        self.tokenizer.memory_budget = budget
         return max(self._trace(*call)[0].peak for call in self._calls(samples, ranks)[: 3 if self._is_cpu else 1])
+
+    def decoding_bytes(self, size: Size, frames: int, budget: int) -> int:
+        """For one clip, with its pixels."""
+        self.tokenizer.memory_budget = budget
+        pixels = 3 * frames * math.prod(size) * self.tokenizer.dtype.itemsize
+        return self.tokenizer.choose_sizes(size, frames, decoding=True).peak_bytes + pixels
 
     def latent_bytes(self, sample: Sample) -> int:
         tokenizer = self.tokenizer
@@ -116,7 +124,8 @@ class Encoding:
         return calls
 
     def _trace(self, clips: int, size: Size, frames: int) -> tuple[Stretch, int]:
-        if (key := (clips, size, frames)) not in self._traces:
+        key = (clips, size, frames, self.tokenizer.choose_sizes(size, frames, decoding=False))
+        if key not in self._traces:
             pixels = hollow((clips, 3, frames, size.height, size.width), torch.float32)
             with Trace() as trace:
                 flops = self.tokenizer.encode_and_count(pixels)[1]

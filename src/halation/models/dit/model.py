@@ -17,6 +17,7 @@ from halation.models.dit.config import DiTConfig
 from halation.models.dit.network import DiT, Group, from_patches, initial_value, to_patches
 from halation.parallel.sequence import SequenceGroup
 from halation.tokenizer import WanTokenizer
+from halation.transfers import to_device
 
 _PIXELS_PER_BATCH = 2**18
 
@@ -52,30 +53,30 @@ class DiTModel(DiffusionModel):
 
     def training_step(self, batch: Batch, latents: Clips) -> StepOutput:
         order, groups, targets, work = [], [], [], Work()
+        draws = self.draws(batch, [clip.numel() for clip in latents])
+        dropout = self.config.class_dropout if self.training else 0
+        dropped = to_device([chance < dropout for (chance,) in draws.chances], self.device)
+        labels = batch["labels"].masked_fill(dropped, self.num_classes)
+        sigma = flow.logit_normal_sigma(draws.levels, self.config.shift)
         for places, stacked in by_shape(latents):
-            clean = stacked[:, :, 0].float()
-            randomness = flow.SampleRandomness([batch["seeds"][place] for place in places], self.device)
-            sigma = flow.draw_sigma(randomness, self.config.shift)
-            dropped = randomness.chance(self.config.class_dropout if self.training else 0)
-            noisy, target = flow.add_noise(clean, randomness.normal(*clean.shape[1:]), sigma)
-            order += places
-            groups.append(Group(noisy, sigma, batch["labels"][places].masked_fill(dropped, self.num_classes)))
+            clean, rows = stacked[:, :, 0].float(), to_device(places, self.device)
+            noise = torch.stack([draws.noise_of(place, clean.shape[1:]) for place in places])
+            noisy, target = flow.add_noise(clean, noise, sigma[rows])
+            order.append(rows)
+            groups.append(Group(noisy, sigma[rows], labels[rows]))
             targets.append(to_patches(target, self.shape.patch_size))
             work += self._work(clean.shape[2], clean.shape[3], len(places))
         shares = [
             (velocity - target[:, self.sequence.own(target.shape[1])]).square().sum((1, 2)) / target[0].numel()
             for velocity, target in zip(self.run_network(groups, self.sequence), targets, strict=True)
         ]
-        back = torch.tensor(order, device=self.device).argsort()
-        return StepOutput(
-            sample_losses=self.sequence.sum(torch.cat(shares))[back],
-            sigma=torch.cat([group.sigma for group in groups])[back],
-            work=work,
-        )
+        losses = self.sequence.sum(torch.cat(shares)).index_select(0, torch.cat(order).argsort())
+        return StepOutput(sample_losses=losses, sigma=sigma, work=work)
 
     def cost(self, sample: SampleShape) -> Cost:
-        work = self._work(*self.tokenizer.latent_grid(sample.size, 1)[1:], 1)
-        return Cost(work.tokens, work.forward_flops)
+        _, height, width = self.tokenizer.latent_grid(sample.size, 1)
+        work = self._work(height, width, 1)
+        return Cost(work.tokens, work.forward_flops, self.shape.latent_channels * height * width)
 
     def _work(self, height: int, width: int, samples: int) -> Work:
         shape = replace(self.shape, latent_height=height, latent_width=width)
@@ -116,9 +117,8 @@ class DiTModel(DiffusionModel):
             return unconditional + cfg_scale * (conditional - unconditional)
 
         shape = (self.shape.latent_channels, self.shape.latent_height, self.shape.latent_width)
-        noise = flow.SampleRandomness(seeds, self.device).normal(*shape)
-        latents = flow.integrate(guided, noise, num_steps, self.config.shift)
-        return (self.tokenizer.decode(latents[:, :, None])[:, :, 0].float() + 1) / 2
+        latents = flow.integrate(guided, flow.starting_noise(seeds, shape, self.device), num_steps, self.config.shift)
+        return (self.decode(latents[:, :, None])[:, :, 0] + 1) / 2
 
     def generate_each(
         self, class_ids: Sequence[int], num_steps: int, cfg_scale: float, seeds: Sequence[int]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from halation.flops.dit import MLP_RATIO, TIME_FEATURES, DiTShape
 from halation.parallel.sequence import SequenceGroup
+from halation.transfers import to_device
 
 
 class Group(NamedTuple):
@@ -31,7 +32,7 @@ def grid_positions(rows: int, columns: int, features: int, device: torch.device)
     """[rows * columns, features]: half for the column, half for the row."""
     row, column = torch.meshgrid(torch.arange(rows), torch.arange(columns), indexing="ij")
     halves = [*sinusoids(column.flatten(), features // 2), *sinusoids(row.flatten(), features // 2)]
-    return torch.cat(halves, dim=1).to(device)
+    return to_device(torch.cat(halves, dim=1), device)
 
 
 def to_patches(latents: Tensor, patch: int) -> Tensor:

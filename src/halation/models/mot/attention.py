@@ -1,9 +1,10 @@
 """Attention over a pack, with no mask: text attends causally to its own, and the rest to all of its own sample."""
 
+import inspect
 import math
 from collections.abc import Sequence
 from itertools import accumulate, chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,8 +13,11 @@ from torch.nn.attention.varlen import varlen_attn
 
 from halation.devices import computes_in
 from halation.parallel.sequence import SequenceGroup
+from halation.transfers import to_device
 
 TextKeys = tuple[Tensor, Tensor]  # one layer's keys and values of the text
+# torch 2.11 lacks this argument.
+_GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 class Heads(NamedTuple):
@@ -29,7 +33,7 @@ class Spans:
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         self.lengths = list(lengths)
-        self.bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+        self.bounds = to_device([0, *accumulate(lengths)], device, torch.int32)
 
 
 class Layout:
@@ -61,15 +65,18 @@ def attend(und: Heads, gen: Heads, layout: Layout) -> tuple[Tensor | None, Tenso
 
 
 def in_one_call(heads: Heads, queries: Spans, keys: Spans, causal: bool) -> Tensor:
+    heads = heads if _GROUPED else _ungrouped(heads)
     assert heads.query is not None
     spans = (queries.bounds, keys.bounds, max(queries.lengths), max(keys.lengths))
     window = (-1, 0 if causal else -1)
-    result = varlen_attn(heads.query, heads.key, heads.value, *spans, window_size=window, enable_gqa=True)
+    result = varlen_attn(heads.query, heads.key, heads.value, *spans, window_size=window, **_GROUPED)
     assert isinstance(result, Tensor)
     return result
 
 
 def sample_by_sample(heads: Heads, queries: Spans, keys: Spans, causal: bool) -> Tensor:
+    # With grouped heads a GPU has only the math kernel for float32, which holds all the scores at once.
+    heads = heads if heads.key.is_cpu else _ungrouped(heads)
     assert heads.query is not None
     # The CPU's bfloat16 kernel is slower than its float32 one.
     dtype = torch.float32 if heads.key.is_cpu else heads.key.dtype
@@ -83,6 +90,16 @@ def sample_by_sample(heads: Heads, queries: Spans, keys: Spans, causal: bool) ->
             for query, key, value in zip(*pieces, strict=True)
         ]
     return torch.cat(results, dim=1).squeeze(0).to(heads.key.dtype)
+
+
+def _ungrouped(heads: Heads) -> Heads:
+    """With a key and a value head for each query head."""
+    assert heads.query is not None
+    if (repeats := heads.query.shape[1] // heads.key.shape[1]) == 1:
+        return heads
+    return Heads(
+        heads.key.repeat_interleave(repeats, dim=1), heads.value.repeat_interleave(repeats, dim=1), heads.query
+    )
 
 
 def _by_sample(und: Tensor, gen: Tensor, layout: Layout) -> Tensor:

@@ -11,6 +11,7 @@ from halation.models.mot.config import MoTConfig
 from halation.models.mot.mlp import balance_loss
 from halation.models.mot.network import Prediction
 from halation.models.mot.pack import NO_TARGET, Pack
+from halation.transfers import to_device
 
 
 def sample_losses(
@@ -35,8 +36,9 @@ def sample_losses(
 
     und_usage, gen_usage = [] if config.freeze_und else prediction.und_usage, prediction.gen_usage
     if gen_usage:
-        lengths = total.new_tensor([layout.und_lengths] * len(und_usage) + [layout.gen_lengths] * len(gen_usage))
-        balance = balance_loss(layout.sequence.sum(torch.stack(und_usage + gen_usage)), lengths).mean(0)
+        lengths = [layout.und_lengths] * len(und_usage) + [layout.gen_lengths] * len(gen_usage)
+        usage = layout.sequence.sum(torch.stack(und_usage + gen_usage))
+        balance = balance_loss(usage, to_device(lengths, total.device, total.dtype)).mean(0)
         total, terms["balance"] = total + config.balance_weight * balance, balance.detach()
     return total, terms
 

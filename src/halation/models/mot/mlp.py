@@ -1,11 +1,18 @@
 """A tower's feed-forward layer: one SwiGLU, or a mixture of experts."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from halation.models.mot.architecture import Architecture
 from halation.models.mot.passes import Passes
+
+NO_GROUPED_KERNEL = (
+    "PyTorch's grouped matmul needs bfloat16 on a Hopper or B200 GPU, so here every product of the experts waits for "
+    "the device and then launches one matmul for each expert."
+)
 
 
 class MLP(nn.Module):
@@ -64,7 +71,14 @@ def balance_loss(usage: Tensor, lengths: Tensor) -> Tensor:
     return usage.shape[-1] * (chosen * probabilities).sum(-1)
 
 
+def zero_unused(gradient: Tensor, ends: Tensor) -> Tensor:
+    """On Blackwell, PyTorch's kernel may leave anything in the gradient of an expert that got no token."""
+    return gradient.masked_fill((ends.diff(prepend=ends.new_zeros(1)) == 0)[:, None, None], 0)
+
+
 def _by_expert(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     weight = weight.to(x.dtype).transpose(1, 2)
+    if weight.requires_grad and x.is_cuda and torch.cuda.get_device_capability(x.device)[0] >= 10:
+        weight.register_hook(partial(zero_unused, ends=ends))
     # The kernel refuses no rows, and even then the weights need their gradient of zero.
     return F.grouped_mm(x, weight, offs=ends) if len(x) else x @ weight[0]

@@ -35,10 +35,9 @@ from halation.models.text_model import Generated, Generation, TextModel
 from halation.parallel.sequence import SequenceGroup
 from halation.sections import suggest
 from halation.tokenizer import WanTokenizer
+from halation.transfers import to_device
 
 log = logging.getLogger(__name__)
-
-_CPU = torch.device("cpu")
 
 
 class MoTStepOutput(StepOutput):
@@ -92,7 +91,6 @@ class MoTModel(TextModel):
     def cost(self, sample: SampleShape) -> Cost:
         """The most that any task and caption dropout can make of the sample."""
         name, size, frames, fps = sample.name, sample.size, sample.frames, sample.fps
-        sound = self.encoder.sound
         self.tokenizer.check_size(size, f"the size of {name}")
         if sample.action_steps:
             self.encoder.check_action_dim(name)
@@ -100,11 +98,7 @@ class MoTModel(TextModel):
         forms = {TASKS[task].actions != "none" for task in tasks}
         prompts = (Prompt(caption, size, frames, fps, form) for caption in (sample.caption, None) for form in forms)
         text = max(len(self.encoder.text_ids(name, prompt)) for prompt in prompts)
-        counts = {
-            "vision": math.prod(patch_grid(*self.tokenizer.latent_grid(size, frames))),
-            "action": sample.action_steps if any(forms) else 0,
-            "sound": sound.length(frames, fps) if sound and sample.has_sound and frames > 1 else 0,
-        }
+        counts = self._token_counts(size, frames, fps, sample.action_steps if any(forms) else 0, sample.has_sound)
         work = self._work([Split(text, sum(counts.values()))], counts)
         if self.token_budget and work.tokens > self.token_budget:
             shares = ", ".join(f"{count} {kind}" for kind, count in {"text": text, **counts}.items() if count)
@@ -112,12 +106,11 @@ class MoTModel(TextModel):
                 f"{name} has {work.tokens} tokens ({shares}), and model.token_budget is {self.token_budget}; "
                 "raise the budget, or lower data.size or data.frames"
             )
-        return Cost(work.tokens, work.forward_flops + work.backward_flops)
+        return Cost(work.tokens, work.forward_flops + work.backward_flops, self._noise_length(counts))
 
     def training_step(self, batch: Batch, latents: Clips) -> MoTStepOutput:
-        drawn = [self._draw(batch, index, clip) for index, clip in enumerate(latents)]
-        samples, sigmas, noises = zip(*drawn, strict=True)
-        pack, sigma = Pack(samples, self.shape, self.sequence, self.device), torch.cat(sigmas).to(self.device)
+        samples, sigma, noises = self.draw_samples(batch, latents)
+        pack = Pack(samples, self.shape, self.sequence, self.device)
         noisy, targets = {}, {}
         for name, clean in pack.values.items():
             noise = pack.gather(name, (each[name] for each in noises if name in each))
@@ -166,11 +159,12 @@ class MoTModel(TextModel):
         blank = latents.new_zeros(sound.length(frames, fps), sound.features) if sound else None
         parts = self.encoder.parts(task, kind, latents, fps, actions, blank)
         pack = Pack([Sample(text, parts) for text in texts], self.shape, SequenceGroup(), self.device)
-        noise = _noise(parts, flow.SampleRandomness([seed], self.device))
+        values = flow.starting_noise([seed], [sum(part.values.numel() for part in parts.values())], self.device)[0]
+        noise = _by_modality(values, parts)
         made = sampling.denoise(self.run_network, pack, parts, noise, num_steps, self.config.shift_at(size), cfg_scale)
         clip = unpatchify(made["vision"], latents.shape)[None]
         return Generated(
-            None if kind.given_frames == "all" else tokenizer.decode(clip)[0].float(),
+            None if kind.given_frames == "all" else self.decode(clip)[0],
             self.encoder.decode_actions(made["action"]) if kind.actions == "generated" else None,
             sound.decode(made["sound"])[:, : sound.samples(frames, fps)] if sound else None,
             fps,
@@ -187,21 +181,46 @@ class MoTModel(TextModel):
             log.warning(warning)
         self._warnings |= found
 
-    def _draw(self, batch: Batch, index: int, latents: Tensor) -> tuple[Sample, Tensor, dict[str, Tensor]]:
-        """A sample in the task that its seed picks, with its sigma and its noise."""
+    def draw_samples(self, batch: Batch, latents: Clips) -> tuple[list[Sample], Tensor, list[dict[str, Tensor]]]:
+        """The samples in the tasks that their seeds pick, their noise levels, and their noise by modality."""
+        clips, sizes, lengths = list(latents), [], []
+        for clip, fps, actions, sound in zip(clips, batch["fps"], batch["actions"], batch["sounds"], strict=True):
+            frames, height, width = self._pixel_shape(clip)
+            sizes.append(size := Size(width, height))
+            steps = len(actions) if actions is not None and self.shape.action_gen else 0
+            lengths.append(self._noise_length(self._token_counts(size, frames, fps, steps, sound is not None)))
+        draws = self.draws(batch, lengths)
+        dropout = self.config.caption_dropout if self.training else 0
+        samples = [
+            self._sample(batch, place, clip, draws.chances[place][0] < dropout) for place, clip in enumerate(clips)
+        ]
+        shifts = to_device([self.config.shift_at(size) for size in sizes], self.device, torch.float32)
+        noises = [
+            _by_modality(draws.noise_of(place, [lengths[place]]), each.parts) for place, each in enumerate(samples)
+        ]
+        return samples, flow.logit_normal_sigma(draws.levels, shifts), noises
+
+    def _sample(self, batch: Batch, index: int, latents: Tensor, is_dropped: bool) -> Sample:
         name, seed, fps = batch["names"][index], batch["seeds"][index], batch["fps"][index]
         actions = batch["actions"][index]
         frames, height, width = self._pixel_shape(latents)
-        size, randomness = Size(width, height), flow.SampleRandomness([seed], _CPU)
         actions = actions if actions is not None and len(actions) else None
         task = TASKS[draw_task(possible_tasks(self.config.tasks, name, frames, actions is not None), seed)]
-        sigma = flow.draw_sigma(randomness, self.config.shift_at(size))
-        is_dropped = randomness.chance(self.config.caption_dropout if self.training else 0)
         caption = None if is_dropped else batch["captions"][index]
-        text = self.encoder.text_ids(name, Prompt(caption, size, frames, fps, task.actions != "none"))
+        text = self.encoder.text_ids(name, Prompt(caption, Size(width, height), frames, fps, task.actions != "none"))
         sound = self.encoder.encode_sound(name, batch["sounds"][index], frames, fps)
-        parts = self.encoder.parts(name, task, latents, fps, actions, sound)
-        return Sample(text, parts), sigma, _noise(parts, randomness)
+        return Sample(text, self.encoder.parts(name, task, latents, fps, actions, sound))
+
+    def _token_counts(self, size: Size, frames: int, fps: float, action_steps: int, has_sound: bool) -> dict[str, int]:
+        sound = self.encoder.sound
+        return {
+            "vision": math.prod(patch_grid(*self.tokenizer.latent_grid(size, frames))),
+            "action": action_steps,
+            "sound": sound.length(frames, fps) if sound and has_sound and frames > 1 else 0,
+        }
+
+    def _noise_length(self, counts: Mapping[str, int]) -> int:
+        return sum(counts[name] * features for name, features in self.shape.features.items())
 
     def _pixel_shape(self, latents: Tensor) -> tuple[int, int, int]:
         (_, frames, height, width), factor = latents.shape, self.tokenizer.spatial_compression_factor
@@ -215,5 +234,8 @@ class MoTModel(TextModel):
         return compute_omni_mot_work(self.shape, splits, *tokens, self.config.freeze_und, recompute)
 
 
-def _noise(parts: Mapping[str, Tokens], randomness: flow.SampleRandomness) -> dict[str, Tensor]:
-    return {name: randomness.normal(*part.values.shape)[0] for name, part in parts.items()}
+def _by_modality(noise: Tensor, parts: Mapping[str, Tokens]) -> dict[str, Tensor]:
+    """The parts take the first values in turn. A task that has no use for the sample's actions leaves some over."""
+    lengths = [part.values.numel() for part in parts.values()]
+    pieces = noise[: sum(lengths)].split(lengths)
+    return {name: piece.view(part.values.shape) for (name, part), piece in zip(parts.items(), pieces, strict=True)}

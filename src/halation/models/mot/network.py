@@ -12,6 +12,7 @@ from halation.models.mot.architecture import Architecture
 from halation.models.mot.attention import TextKeys
 from halation.models.mot.block import Block, Stream
 from halation.models.mot.pack import Pack, Run
+from halation.transfers import to_device
 
 HEAD_PREFIXES = {"vision": "proj_", "time": "time_embedder.", "sound": "audio_", "action": "action_"}
 
@@ -128,7 +129,7 @@ class OmniMoT(nn.Module):
             frequencies = 1 / shape.rope_theta ** (torch.arange(0, shape.head_dim, 2) / shape.head_dim)
         index = torch.arange(len(frequencies))
         axes = torch.where(index // 3 < torch.tensor(shape.rope_axes_dim)[index % 3], index % 3, 0)
-        angles = (run.positions.index_select(1, axes.to(x.device)) * frequencies.to(x.device))[:, None]
+        angles = (run.positions.index_select(1, to_device(axes, x.device)) * to_device(frequencies, x.device))[:, None]
         cos, sin = angles.cos(), angles.sin()
         return Stream(x.float(), torch.cat([cos, cos], dim=2), torch.cat([-sin, sin], dim=2), run.samples)
 

@@ -11,6 +11,7 @@ from halation.models.mot.architecture import Architecture
 from halation.models.mot.attention import Layout
 from halation.models.mot.tokens import Tokens
 from halation.parallel.sequence import SequenceGroup
+from halation.transfers import to_device
 
 NO_TARGET = -100
 
@@ -43,11 +44,11 @@ class Pack:
     def gather(self, modality: str, parts: Iterable[Tensor], dtype: torch.dtype = torch.float32) -> Tensor:
         """This rank's rows, from the [N, features] of each sample that has the modality."""
         rows = list(parts) or [torch.zeros(0, self._features[modality], dtype=dtype)]
-        return torch.cat(rows)[self._own[modality]].to(self._device)
+        return to_device(torch.cat(rows)[self._own[modality]], self._device)
 
     def _lay_out_text(self, samples: Sequence[Sample], own: slice) -> None:
         def mine(rows: Iterable[Iterable[int]]) -> Tensor:
-            return torch.tensor(list(chain.from_iterable(rows))[own], dtype=torch.long, device=self._device)
+            return to_device(list(chain.from_iterable(rows))[own], self._device, torch.long)
 
         texts = [sample.text for sample in samples]
         self.text_ids = mine(texts)
@@ -60,7 +61,7 @@ class Pack:
         owners = torch.repeat_interleave(torch.tensor(self.layout.gen_lengths))[own]
         positions = torch.cat([part.positions for _, part in parts])[own]
         positions[:, 0] += torch.tensor(self.layout.und_lengths)[owners] + self._margin
-        self.gen = Run(owners.to(self._device), positions.to(self._device))
+        self.gen = Run(to_device(owners, self._device), to_device(positions, self._device))
 
         kinds = torch.tensor([list(self._features).index(name) for name, _ in parts])
         kinds = kinds.repeat_interleave(torch.tensor([len(part.values) for _, part in parts]))
@@ -70,7 +71,7 @@ class Pack:
         self.unknown: dict[str, Tensor] = {}
         for kind, modality in enumerate(self._features):
             before, rows = int((kinds[: own.start] == kind).sum()), (kinds[own] == kind).nonzero()[:, 0]
-            self._own[modality], self.rows[modality] = slice(before, before + len(rows)), rows.to(self._device)
+            self._own[modality], self.rows[modality] = slice(before, before + len(rows)), to_device(rows, self._device)
             present = [part for name, part in parts if name == modality]
             self.values[modality] = self.gather(modality, (part.values for part in present))
             self.unknown[modality] = self.gather(modality, (part.unknown for part in present), torch.bool)

@@ -13,6 +13,7 @@ from halation.models.mot.text import ByteTokenizer, PretrainedTokenizer, Prompt,
 from halation.models.mot.tokens import BASE_FPS, Tokens, action_tokens, sound_tokens, vision_tokens
 from halation.models.pipeline import KEY
 from halation.models.tasks import TASKS, Task
+from halation.transfers import to_device
 
 _ACTION_DIM = 32
 
@@ -62,7 +63,7 @@ class SampleEncoder:
         if actions is not None:
             self._check_actions(name, actions)  # whether or not this task reads them
         if actions is not None and task.actions != "none":
-            scaled = (actions.to(self._device, torch.float32) - self._mean) / self._std
+            scaled = (to_device(actions, self._device, torch.float32) - self._mean) / self._std
             given = task.actions == "given"
             parts["action"] = action_tokens(scaled, self._facts.action_fps, self.action_dim, given, self._base_fps)
         return parts
@@ -75,7 +76,7 @@ class SampleEncoder:
         # The last token is filled with silence.
         padded = F.pad(wave, (0, self.sound.length(frames, fps) * self.sound.hop - wave.shape[1]))
         with torch.no_grad():
-            return self.sound.encode(padded.to(self._device))
+            return self.sound.encode(to_device(padded, self._device))
 
     def decode_actions(self, values: Tensor) -> Tensor:
         return values[:, : len(self._mean)] * self._std + self._mean

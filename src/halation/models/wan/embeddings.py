@@ -5,7 +5,7 @@ import json
 import logging
 import zlib
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import torch
@@ -17,9 +17,11 @@ from torch import Tensor
 from halation import files
 from halation.errors import HalationError, check_format
 from halation.flops.wan import TEXT_TOKENS
+from halation.models.text_model import MakeRoom
 from halation.models.wan.text_encoder import TextEncoder, TokenIds
 from halation.parallel.world import World
 from halation.terminal import progress
+from halation.transfers import to_device
 
 FORMAT_VERSION = 1
 
@@ -40,13 +42,13 @@ class TextEmbeddings:
         """It will be embedded along with the next texts that need the encoder."""
         self._expected.add(self.encoder.token_ids(name, text))
 
-    def prepare(self, captions: Iterable[str], folder: Path, world: World) -> None:
+    def prepare(self, captions: Iterable[str], folder: Path, world: World, make_room: MakeRoom) -> None:
         """Each rank checks its share of the entries, and makes those that are missing or damaged."""
         self._folder = folder
         texts = {self.encoder.token_ids(f"the caption {text[:40]!r}", text) for text in {"", *captions}}
         share = sorted(texts | self._expected)[world.rank :: world.size]
         missing = [ids for ids in share if self._read(ids) is None]
-        with progress("Embedding text", len(missing)) as advance:
+        with make_room() if missing else nullcontext(), progress("Embedding text", len(missing)) as advance:
             for ids, embedding in zip(missing, self.encoder.encode(missing), strict=True):
                 _write_entry(self._path(ids), embedding)
                 advance()
@@ -66,15 +68,20 @@ class TextEmbeddings:
                     "the same command rebuilds it and resumes"
                 )
             embeddings.append(embedding)
-        return _padded(embeddings)
+        return self._padded(embeddings)
 
     def of_prompts(self, names: Sequence[str], prompts: Sequence[str]) -> Tensor:
-        """float32 [B, TEXT_TOKENS, width] on the CPU, with zeros after each text's end."""
+        """float32 [B, TEXT_TOKENS, width] on the device, with zeros after each text's end."""
         texts = list(map(self.encoder.token_ids, names, prompts))
         if self._unknown(texts):
-            missing = self._unknown([*texts, *self._expected, self.encoder.token_ids("the empty prompt", "")])
-            self._held |= zip(missing, self.encoder.encode(missing), strict=True)
-        return _padded([self._held[ids] for ids in texts])
+            self._expected.update(texts)
+            self.hold_expected()
+        return self._padded([self._held[ids] for ids in texts])
+
+    def hold_expected(self) -> None:
+        """Embed the expected texts and the empty one, with one load of the encoder, and keep them in memory."""
+        missing = self._unknown([*self._expected, self.encoder.token_ids("the empty prompt", "")])
+        self._held |= zip(missing, self.encoder.encode(missing), strict=True)
 
     def _unknown(self, texts: Iterable[TokenIds]) -> list[TokenIds]:
         """Those that are left when all that the folder has of them is held."""
@@ -91,9 +98,10 @@ class TextEmbeddings:
     def _read(self, ids: TokenIds) -> Tensor | None:
         return _read_entry(self._path(ids)) if self._folder else None
 
-
-def _padded(embeddings: Iterable[Tensor]) -> Tensor:
-    return torch.stack([F.pad(each.float(), (0, 0, 0, TEXT_TOKENS - len(each))) for each in embeddings])
+    def _padded(self, embeddings: Iterable[Tensor]) -> Tensor:
+        """They are padded and widened on the device, so that a tenth of the bytes travel."""
+        moved = (to_device(each, self.encoder.device).float() for each in embeddings)
+        return torch.stack([F.pad(each, (0, 0, 0, TEXT_TOKENS - len(each))) for each in moved])
 
 
 def _write_entry(path: Path, embedding: Tensor) -> None:

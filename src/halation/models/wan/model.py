@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from halation.data.batch import Batch, Clips, Cost, DataFacts, SampleShape
+from halation.data.draws import Draws
 from halation.data.pixels import by_shape
 from halation.errors import HalationError
 from halation.flops import Work
@@ -18,7 +19,7 @@ from halation.models import flow
 from halation.models.base import StepOutput
 from halation.models.lora import is_adapter, plain_name, with_adapters
 from halation.models.pipeline import Pipeline
-from halation.models.text_model import Generated, Generation, TextModel
+from halation.models.text_model import Generated, Generation, MakeRoom, TextModel
 from halation.models.wan.config import DEFAULT_IMAGE_TO_VIDEO, WanConfig
 from halation.models.wan.embeddings import TextEmbeddings
 from halation.models.wan.network import TIMESTEPS, build_network, scheduler_shift, shape_of
@@ -27,6 +28,7 @@ from halation.models.wan.text_encoder import TextEncoder
 from halation.parallel.sequence import SequenceGroup
 from halation.parallel.world import World
 from halation.tokenizer import WanTokenizer
+from halation.transfers import to_device
 
 PATCH = 2  # latent pixels on a token's side
 _TASKS = ("text_to_image", "text_to_video", "image_to_video")
@@ -35,6 +37,7 @@ _TASKS = ("text_to_image", "text_to_video", "image_to_video")
 class WanModel(TextModel):
     """Its network starts on the meta device."""
 
+    chances = 2  # The second decides whether the first frame is given.
     needs_captions = True
     packs_one_shape = True  # A call of the network takes one shape, and sharded ranks must call it equally often.
     wide_weights = ("scale_shift_table",)
@@ -71,30 +74,33 @@ class WanModel(TextModel):
     def expect_prompt(self, name: str, prompt: str) -> None:
         self.text.expect(name, prompt)
 
-    def prepare_text(self, captions: Iterable[str], folder: Path, world: World) -> None:
-        self.text.prepare(captions, folder, world)
+    def prepare_text(self, captions: Iterable[str], folder: Path, world: World, make_room: MakeRoom) -> None:
+        self.text.prepare(captions, folder, world, make_room)
+
+    def embed_expected(self) -> None:
+        self.text.hold_expected()
 
     def cost(self, sample: SampleShape) -> Cost:
         self.text.encoder.token_ids(sample.name, sample.caption)
-        work = self._work(1, *self._latent_grid(sample.name, sample.size, sample.frames))
+        grid = self._latent_grid(sample.name, sample.size, sample.frames)
+        work = self._work(1, *grid)
         if self.token_budget and work.tokens > self.token_budget:
             raise HalationError(
                 f"{sample.name} has {work.tokens} tokens at {sample.size} and {sample.frames} frames, and "
                 f"model.token_budget is {self.token_budget}; raise the budget, or lower data.size or data.frames"
             )
-        return Cost(work.tokens, work.forward_flops + work.backward_flops)
+        return Cost(work.tokens, work.forward_flops + work.backward_flops, self.tokenizer.latent_ch * math.prod(grid))
 
     def training_step(self, batch: Batch, latents: Clips) -> StepOutput:
-        order, shares, sigmas, work = [], [], [], Work()
+        order, shares, work = [], [], Work()
+        draws = self.draws(batch, [clip.numel() for clip in latents])
+        sigma = flow.logit_normal_sigma(draws.levels, self.shift)
         for places, clean in by_shape(latents):
-            share, sigma = self._loss_share(batch, places, clean.float())
-            order += places
-            shares.append(share)
-            sigmas.append(sigma)
+            order.append(rows := to_device(places, self.device))
+            shares.append(self._loss_share(batch, draws, places, clean.float(), sigma[rows]))
             work += self._work(len(places), *clean.shape[2:])
-        back = torch.tensor(order, device=self.device).argsort()
-        losses = self.sequence.sum(torch.cat(shares))
-        return StepOutput(sample_losses=losses[back], sigma=torch.cat(sigmas)[back], work=work)
+        losses = self.sequence.sum(torch.cat(shares)).index_select(0, torch.cat(order).argsort())
+        return StepOutput(sample_losses=losses, sigma=sigma, work=work)
 
     def sample_latents(
         self, prompt: str, noise: Tensor, num_steps: int, cfg_scale: float, first_frame: Tensor | None = None
@@ -112,7 +118,7 @@ class WanModel(TextModel):
             return (torch.lerp(empty[0], velocity, cfg_scale) if empty else velocity) * unknown[:, None, :, None, None]
 
         with self.evaluating():
-            texts = self.text.of_prompts(["the prompt"] * len(prompts), prompts).to(self.device)
+            texts = self.text.of_prompts(["the prompt"] * len(prompts), prompts)
             return flow.integrate(guided, start, num_steps, self.shift)[0]
 
     def check_task(self, task: str) -> None:
@@ -122,29 +128,29 @@ class WanModel(TextModel):
     def _generate(self, asked: Generation) -> Generated:
         """The frame rate labels the result, and does not change it."""
         grid = self._latent_grid("the clip", asked.size, asked.frames)
-        noise = flow.SampleRandomness([asked.seed], self.device).normal(self.tokenizer.latent_ch, *grid)[0]
+        noise = flow.starting_noise([asked.seed], (self.tokenizer.latent_ch, *grid), self.device)[0]
         first_frame = None if asked.pixels is None else self.tokenizer.encode(asked.pixels[None])[0]
         latents = self.sample_latents(asked.prompt, noise, asked.num_steps, asked.cfg_scale, first_frame)
-        return Generated(self.tokenizer.decode(latents[None])[0].float(), None, None, asked.fps)
+        return Generated(self.decode(latents[None])[0], None, None, asked.fps)
 
-    def _loss_share(self, batch: Batch, places: list[int], clean: Tensor) -> tuple[Tensor, Tensor]:
-        """What this rank's tokens add to the losses of clips of one shape, and their noise levels."""
-        randomness = flow.SampleRandomness([batch["seeds"][place] for place in places], self.device)
-        sigma = flow.draw_sigma(randomness, self.shift)
-        dropped = randomness.chance(self.config.caption_dropout if self.training else 0).tolist()
-        captions = ["" if drop else batch["captions"][place] for place, drop in zip(places, dropped, strict=True)]
-        text = self.text.of_captions([batch["names"][place] for place in places], captions).to(self.device)
-        may_be_given = self._mixes_tasks(clean.shape[2])
-        unknown = torch.ones(len(clean), clean.shape[2], dtype=torch.bool, device=self.device)  # [B,T]
-        unknown[:, 0] = ~randomness.chance(self._image_to_video if may_be_given else 0)
-        noisy, target = flow.add_noise(clean, randomness.normal(*clean.shape[1:]), sigma)
+    def _loss_share(self, batch: Batch, draws: Draws, places: list[int], clean: Tensor, sigma: Tensor) -> Tensor:
+        """What this rank's tokens add to the losses of clips of one shape."""
+        frames, dropout = clean.shape[2], self.config.caption_dropout if self.training else 0
+        captions = ["" if draws.chances[place][0] < dropout else batch["captions"][place] for place in places]
+        text = self.text.of_captions([batch["names"][place] for place in places], captions)
+
+        may_be_given = self._mixes_tasks(frames)
+        given = [may_be_given and draws.chances[place][1] < self._image_to_video for place in places]
+        unknown = to_device([[not is_given] + [True] * (frames - 1) for is_given in given], self.device)  # [B,T]
+        noise = torch.stack([draws.noise_of(place, clean.shape[1:]) for place in places])
+        noisy, target = flow.add_noise(clean, noise, sigma)
         noisy = noisy.where(unknown[:, None, :, None, None], clean)
 
         velocity = self._velocity(noisy, sigma[:, None] * unknown if may_be_given else sigma, text, self.sequence)
         squares = (velocity - target).square().unflatten(4, (-1, PATCH)).unflatten(3, (-1, PATCH))
         errors = (squares.mean((1, 4, 6)) * unknown[:, :, None, None]).flatten(1)  # [B, tokens]
         total = errors.shape[1]
-        return errors[:, self.sequence.own(total)].sum(1) / (total * unknown.float().mean(1)), sigma
+        return errors[:, self.sequence.own(total)].sum(1) / (total * unknown.float().mean(1))
 
     def _velocity(self, latents: Tensor, sigma: Tensor, text: Tensor, sequence: SequenceGroup) -> Tensor:
         """At latents [B,C,T,h,w], with a noise level for each clip, [B], or for each of its frames, [B,T]."""

@@ -1,6 +1,5 @@
 """UMT5, run as Wan's pipelines run it."""
 
-import gc
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halation.device_memory import release_cached
 from halation.devices import dtype_name
 from halation.errors import HalationError, first_line, require_extra
 from halation.flops.wan import TEXT_TOKENS
@@ -22,7 +22,7 @@ class TextEncoder:
 
     def __init__(self, pipeline: Pipeline, dtype: torch.dtype, device: torch.device) -> None:
         require_extra("transformers", "transformers")
-        self._pipeline, self._dtype, self._device = pipeline, dtype, device
+        self._pipeline, self._dtype, self.device = pipeline, dtype, device
 
     def token_ids(self, name: str, text: str) -> TokenIds:
         from diffusers.pipelines.wan.pipeline_wan import prompt_clean
@@ -55,12 +55,11 @@ class TextEncoder:
                 padded = torch.tensor([[*ids, *[self._tokenizer.pad_token_id] * (TEXT_TOKENS - len(ids))]])
                 mask = torch.arange(TEXT_TOKENS)[None] < len(ids)
                 with torch.no_grad():
-                    states = encoder(padded.to(self._device), mask.to(self._device, torch.long)).last_hidden_state
+                    states = encoder(padded.to(self.device), mask.to(self.device, torch.long)).last_hidden_state
                 yield states[0, : len(ids)].to("cpu", copy=True)
         finally:
             del encoder
-            gc.collect()
-            torch.cuda.empty_cache()
+            release_cached(self.device)
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -92,4 +91,4 @@ class TextEncoder:
         encoder, report = loaded
         if missing := report["missing_keys"]:  # transformers has filled them with random numbers.
             raise HalationError(f"{KEY}: {folder} does not fit its config: {min(missing)} is missing")
-        return encoder.to(self._device).eval()
+        return encoder.to(self.device).eval()

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from halation.devices import missing_for_compile
 from halation.errors import first_line
 from halation.geometry import TEMPORAL_FACTOR, Size
 from halation.tokenizer.kernels import Kernels, widen
@@ -70,6 +71,8 @@ def _load_passes(vae: WanVAE, store: Store, ranks: Ranks) -> Passes:
         """The package, or why there is none."""
         if stored := store.get(f"{name}.pt2"):
             return stored
+        if missing := missing_for_compile(weight.device, ahead=True):
+            return f"it needs {missing}"
         log.info("Compiling the tokenizer's pass %s.", name)
         try:
             return store.put(f"{name}.pt2", build_package(name, weight.dtype, weight.device))

@@ -50,6 +50,10 @@ class TunedKernels(Kernels):
             self._by_input[layer, x.shape] = convolution
         return self._by_input[layer, x.shape](x, residual)
 
+    def drop_weights(self) -> None:
+        self._by_input.clear()
+        self._by_strategy.clear()
+
     def _choose(self, x: Tensor, conv: Filter) -> Strategy:
         """Layers with one filter shape, frame count and about as many pixels share a stored choice."""
         options = candidates(x, conv, self._deep_width)
