@@ -6,7 +6,21 @@ from typing import Annotated
 
 import typer
 
-from halation.cli import data, decode, demo, encode, eval, export, fit_tokenizer, halo, plan, report, sample, train
+from halation.cli import (
+    data,
+    decode,
+    demo,
+    doctor,
+    encode,
+    eval,
+    export,
+    fit_tokenizer,
+    halo,
+    plan,
+    report,
+    sample,
+    train,
+)
 from halation.errors import HalationError
 from halation.terminal import console, is_first_rank
 
@@ -19,6 +33,7 @@ app = typer.Typer(
 )
 for command in (
     demo.demo,
+    doctor.doctor,
     data.data,
     plan.plan,
     train.train,

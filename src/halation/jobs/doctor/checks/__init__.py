@@ -1,0 +1,1 @@
+"""The checks, which run in a worker process. The catalogue lists them."""
