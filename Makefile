@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # The tests' tensors are too small for a second thread to help, and a second process does.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+IN_TWO := --numprocesses 2 --dist loadfile
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(IN_TWO)
 
-.PHONY: demo test test-slow test-gpu lint
+.PHONY: demo test test-slow test-gpu test-versions gpu-report lint
 
 demo: .venv/.demo
 	$(BIN)/halation demo
@@ -16,6 +17,24 @@ test-slow: .venv/.dev
 
 test-gpu: .venv/.dev
 	$(BIN)/pytest -m gpu
+
+# The oldest PyTorch runs with the oldest releases of the libraries that pyproject.toml allows for the models.
+test-versions: test test-torch2.11 test-torch2.14
+
+.venv-torch2.11/.dev: PYTHON = python3.12
+.venv-torch2.11/.dev: FLOORS = 'diffusers==0.43.*' 'transformers==5.3.*' 'peft==0.18.*'
+
+test-torch%: .venv-torch%/.dev
+	OMP_NUM_THREADS=1 .venv-torch$*/bin/pytest $(IN_TWO) -m "not slow"
+
+.PRECIOUS: .venv-torch%/.dev
+.venv-torch%/.dev: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet 'torch==$*.*' $(FLOORS) --editable '.[dev]'
+	touch $@
+
+gpu-report: .venv/.dev
+	$(BIN)/python benchmarks/gpu_report.py $(PARTS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -22,7 +22,8 @@ def main():
     args = parser.parse_args()
 
     subject, sampling = open_run(args.run), Sampling(cfg_scale=1.5, num_steps=args.num_steps, seed=0)
-    model, dinov2 = subject.model, Dinov2(args.features, subject.model.device)
+    model = subject.load_model()
+    dinov2 = Dinov2(args.features, model.device)
     reals = draw_real(subject.dataset, 2 * args.num, sampling.seed)
     count = len(reals) // 2
     reference, others = dinov2(real_frames(reals[:count])), reals[count : 2 * count]
@@ -32,7 +33,7 @@ def main():
     fill(model.network, model.initial_weights(subject.config.job.seed))
     distances["untrained"] = frechet_distance(dinov2(generated_frames(model, others, sampling)), reference)
 
-    print(f"{count} samples in each set, at step {subject.step}")
+    print(f"{count} samples in each set, at step {subject.saved.step}")
     for name, distance in distances.items():
         print(f"{name}: {distance:.1f}")
     if not distances["real"] < distances["trained"] < distances["untrained"]:

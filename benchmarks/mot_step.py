@@ -89,8 +89,8 @@ def peer_step(model, batch, latents, compiled):
     theirs, samples = as_diffusers(model.network), []
     if compiled:
         theirs.compile_repeated_blocks(dynamic=True)
-    for index, clip in enumerate(latents):
-        (text, parts), sigma, _ = model._draw(batch, index, clip)
+    drawn, sigmas, _ = model.draw_samples(batch, latents)
+    for clip, (text, parts), sigma in zip(latents, drawn, sigmas.split(1), strict=True):
         clean = {"vision": clip} | {name: parts[name].values for name in parts if name != "vision"}
         if "sound" in clean:
             clean["sound"] = clean["sound"].T

@@ -1,89 +1,91 @@
-"""Time a whole DiT training step, tokenizer included, beside the same step written with diffusers.
+"""Time a whole DiT training step, tokenizer included, beside the same step written with diffusers in four forms.
 
-Width 192, depth 6, 32 pictures of 64x64, and a Wan 2.1 tokenizer of width 32. Halation's steps are those of a real
-`halation.train`, with its data loading, clipping and EMA, and the peers take their turns in a callback between them.
-The peers get their pixels ready made and keep no EMA.
+The tokenizer is Wan 2.1's at width 32, and the DiT has 6 blocks. Most of the gain is the tokenizer's, so the ratio
+falls as the DiT widens: the default cases differ in that as well as in their pictures. Halation's steps are those of a
+real `halation.train`, with its data loading, clipping and EMA. The peers get their pixels ready made and keep no EMA.
 """
 
 import argparse
 import tempfile
-import time
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from diffusers import DiTTransformer2DModel
+from diffusers import AutoencoderKLWan, DiTTransformer2DModel
 from oracles import diffusers_encode, diffusers_vae, random_pixels
-from timing import DEVICE, PEERS, peer_vae, print_setting, print_times
+from race import Entry, race
+from standings import print_races
+from timing import DEFAULT_DTYPE, DEVICE, DTYPES, ON_GPU, PEERS, autocast, lay_out, peer_vae, shape, with_update
+from turns import Schedule, TakeTurns
 
 import halation
-from halation.callbacks import Callback, CompileTokenizer
-from halation.devices import seconds_taken, synchronize
+from halation.callbacks import CompileTokenizer
+from halation.devices import dtype_name
 from halation.media import write_png
 
-WIDTH, DEPTH, HEADS, SIZE, BATCH, CLASSES, WARM_UP = 192, 6, 3, 64, 32, 4, 3
+DEPTH, HEAD_WIDTH, CLASSES = 6, 64, 4
 
 
-def peer_step(vae, form, dtype):
-    vae, pixels = peer_vae(vae, form, dtype), random_pixels(BATCH, 1, SIZE, SIZE).to(DEVICE, dtype)
-    options = {"in_channels": 16, "num_layers": DEPTH, "sample_size": SIZE // 8, "num_embeds_ada_norm": CLASSES}
-    dit = DiTTransformer2DModel(HEADS, WIDTH // HEADS, **options).to(DEVICE)
+def run_peer(folder, pictures, width, dtype, form, turns):
+    vae = peer_vae(AutoencoderKLWan.from_pretrained(folder / "vae").to(DEVICE), form, dtype)
+    batch, side, _ = pictures
+    pixels, labels = random_pixels(batch, 1, side, side).to(DEVICE, dtype), torch.arange(batch, device=DEVICE) % CLASSES
+    options = {"in_channels": 16, "num_layers": DEPTH, "sample_size": side // 8, "num_embeds_ada_norm": CLASSES}
+    dit = lay_out(DiTTransformer2DModel(width // HEAD_WIDTH, HEAD_WIDTH, **options).to(DEVICE), form)
     if "compiled" in form:
-        dit.compile()
-    optimizer, labels = torch.optim.AdamW(dit.parameters(), fused=True), torch.arange(BATCH, device=DEVICE) % CLASSES
+        dit.compile(dynamic=False)
 
-    def step():
+    def backward():
         with torch.no_grad():
             clean = diffusers_encode(vae, pixels)[:, :, 0].float()
-        noise, sigma = torch.randn_like(clean), torch.randn(BATCH, device=DEVICE).sigmoid()
-        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+        noise, sigma = torch.randn_like(clean), torch.randn(batch, device=DEVICE).sigmoid()
+        with autocast(dtype):
             velocity = dit(torch.lerp(clean, noise, sigma.view(-1, 1, 1, 1)), 1000 * sigma, labels).sample
         F.mse_loss(velocity.float(), noise - clean).backward()
-        torch.nn.utils.clip_grad_norm_(dit.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
 
-    return step
+    step = with_update(dit, backward)
+    for _ in turns:
+        step()
 
 
-class TakeTurns(Callback):
-    def __init__(self, peers):
-        self.peers, self.times = peers, {name: [] for name in (*peers, "halation")}
-
-    def on_train_start(self, model, iteration):
-        self.resumed = time.perf_counter()
-
-    def on_training_step_end(self, model, data_batch, output_batch, loss, iteration):
-        synchronize(DEVICE)
-        self.times["halation"].append(time.perf_counter() - self.resumed)
-        for name, step in self.peers.items():
-            self.times[name].append(seconds_taken(step, DEVICE))
-        self.resumed = time.perf_counter()
+def run_ours(folder, pictures, width, dtype, turns):
+    batch, side, _ = pictures
+    with tempfile.TemporaryDirectory(dir=folder) as own:
+        for index, picture in enumerate(torch.randint(256, (batch, side, side, 3), dtype=torch.uint8)):
+            write_png(Path(own, "data", str(index % CLASSES), f"{index}.png"), picture.numpy())
+        config = {
+            "job": {"path_local": f"{own}/run"},
+            "data": {"path": f"{own}/data", "size": f"{side}x{side}", "global_batch_size": batch, "held_out": 0},
+            "tokenizer": {"path": folder / "vae", "dtype": dtype_name(dtype)},
+            "model": {"hidden_size": width, "depth": DEPTH, "num_heads": width // HEAD_WIDTH},
+            "trainer": {"max_iter": turns.schedule.total, "precision": dtype_name(dtype), "compile": True},
+        }
+        halation.train(config, callbacks=[CompileTokenizer(enabled=True, compile_after_iterations=0), TakeTurns(turns)])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="bfloat16")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--shapes", nargs="+", type=shape, default=[shape("32x64x64"), shape("8x128x128")],
+                        help="each PICTURESxSIDExSIDE")  # fmt: skip
+    parser.add_argument("--widths", nargs="+", type=int, default=[192, 384], help="of the DiT, one for each shape")
+    parser.add_argument("--dtype", choices=DTYPES, default=DEFAULT_DTYPE)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     args = parser.parse_args()
-    dtype, vae = getattr(torch, args.dtype), diffusers_vae("2.1", width=32, channels=16).to(DEVICE)
-    turns = TakeTurns({f"diffusers {form}": peer_step(vae, form, dtype) for form in args.peers})
+    if len(args.widths) != len(args.shapes) or any(width % HEAD_WIDTH for width in args.widths):
+        parser.error(f"give one of --widths for each of --shapes, and each a multiple of {HEAD_WIDTH}")
+    if any(each.width != each.height for each in args.shapes):
+        parser.error("diffusers' DiT takes only square pictures")
 
+    dtype, entries = getattr(torch, args.dtype), []
     with tempfile.TemporaryDirectory() as folder:
-        vae.save_pretrained(f"{folder}/vae")
-        for index, picture in enumerate(torch.randint(256, (BATCH, SIZE, SIZE, 3), dtype=torch.uint8)):
-            write_png(Path(folder, "data", str(index % CLASSES), f"{index}.png"), picture.numpy())
-        config = {
-            "job": {"path_local": f"{folder}/run"},
-            "data": {"path": f"{folder}/data", "size": f"{SIZE}x{SIZE}", "global_batch_size": BATCH, "held_out": 0},
-            "tokenizer": {"path": f"{folder}/vae", "dtype": args.dtype},
-            "model": {"hidden_size": WIDTH, "depth": DEPTH, "num_heads": HEADS},
-            "trainer": {"max_iter": WARM_UP + args.rounds, "precision": args.dtype, "compile": True},
-        }
-        halation.train(config, callbacks=[CompileTokenizer(enabled=True, compile_after_iterations=1), turns])
-    print_setting("A DiT training step", dtype)
-    print_times({name: seconds[WARM_UP:] for name, seconds in turns.times.items()}, {})
+        diffusers_vae("2.1", width=32, channels=16).save_pretrained(f"{folder}/vae")
+        for pictures, width in zip(args.shapes, args.widths, strict=True):
+            work, case = f"A DiT training step, width {width}, {pictures}", (Path(folder), pictures, width, dtype)
+            entries += [Entry(work, f"diffusers {form}", partial(run_peer, *case, form)) for form in args.peers]
+            entries.append(Entry(work, "halation", partial(run_ours, *case), tunes=True))
+        print_races(race(entries, Schedule(args.rounds, calls=10 if ON_GPU else 1, warm_up=3)), dtype)
 
 
 if __name__ == "__main__":
