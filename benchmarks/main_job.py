@@ -66,7 +66,7 @@ def main():
     halation("train", out / "config.yaml")
     halation("export", out / "run", "--adapter", "--out", out / "adapter")
 
-    pipeline = WanPipeline.from_pretrained(out / "wan", torch_dtype=dtype).to(DEVICE)
+    pipeline = WanPipeline.from_pretrained(out / "wan", dtype=dtype).to(DEVICE)
     plain = video(pipeline, *args.shape)
     pipeline.load_lora_weights(out / "adapter", weight_name="pytorch_lora_weights.safetensors")
     write_mp4(out / "video.mp4", adapted := video(pipeline, *args.shape), FPS)

@@ -2,27 +2,32 @@
 
 A step is the noise, the forward and backward passes, clipping and AdamW, from latents that are already encoded. The
 batch has pictures, clips with sound, and robot clips with actions. diffusers gets its sound tokens and its sequence
-layouts ready made, and Halation makes them at every step. Then: a step's time as experts are added at a fixed top-k.
+layouts ready made, and Halation makes them at every step. Neither network has a conv, so channels-last would repeat the
+peer's two forms. Then: a step's time as experts are added at a fixed top-k.
 """
 
 import argparse
-import statistics
 import tempfile
-import time
+from functools import partial
+from typing import NamedTuple
 
 import torch
+from markdown_table import table
 from mot_oracle import as_diffusers, diffusers_layout, diffusers_velocities
 from oracles import diffusers_vae
-from timing import DEVICE, print_setting, print_times
+from race import Entry, race
+from standings import medians, print_races
+from timing import DEFAULT_DTYPE, DEVICE, DTYPES, ON_GPU, autocast, favour_peer, with_update
+from turns import Schedule
 
 from halation import load_tokenizer
 from halation.data.batch import DataFacts
-from halation.devices import seconds_taken
 from halation.geometry import Size
 from halation.models.mot import MoTConfig, MoTModel
 from halation.parallel.sharding import fill
 
-FPS, ACTION_FPS, COLUMNS, WARM_UP = 8, 15, 8, 2
+FPS, ACTION_FPS, COLUMNS = 8, 15, 8
+FORMS = ["eager", "compiled"]
 # Width, height, frames, and what comes with the clip.
 SAMPLES = [
     (64, 64, 1, None),
@@ -57,37 +62,51 @@ def mixed_batch(count, scale):
     return batch, [normal(16, 1 + t // 4, scale * height // 8, scale * width // 8) for width, height, t, _ in samples]
 
 
-def build(tokenizer, dtype, **keys):
-    columns = {"action_names": list("abcdefgh"), "action_mean": [0] * COLUMNS, "action_std": [1] * COLUMNS}
-    facts = DataFacts(Size(64, 64), 17, FPS, has_sound=True, action_fps=ACTION_FPS, **columns)
-    model = MoTModel(MoTConfig(sound={"enabled": True}, **keys), facts, tokenizer, dtype)
-    fill(model.network.to_empty(device=model.device), model.initial_weights(0))
-    return model
+class Case(NamedTuple):
+    vae: str
+    samples: int
+    scale: int
+    dtype: torch.dtype
+    keys: dict
+
+    def build(self, **keys):
+        columns = {"action_names": list("abcdefgh"), "action_mean": [0] * COLUMNS, "action_std": [1] * COLUMNS}
+        facts = DataFacts(Size(64, 64), 17, FPS, has_sound=True, action_fps=ACTION_FPS, **columns)
+        config = MoTConfig(sound={"enabled": True}, **self.keys, **keys)
+        model = MoTModel(config, facts, load_tokenizer(self.vae, device=DEVICE), self.dtype)
+        fill(model.network.to_empty(device=model.device), model.initial_weights(0))
+        return model, *mixed_batch(self.samples, self.scale)
+
+    @torch.no_grad()
+    def __str__(self):
+        model, batch, latents = self.build()
+        tokens, shape = model.training_step(batch, latents)["work"].tokens, model.shape
+        sizes = f"width {shape.hidden_size}, {shape.num_hidden_layers} layers"
+        return f"An OmniMoT training step, {sizes}, {self.samples} samples of {tokens // self.samples} tokens"
 
 
-def with_update(network, backward):
-    parameters = [value for value in network.parameters() if value.requires_grad]
-    optimizer = torch.optim.AdamW(parameters, lr=1e-4, fused=True)
-
-    def step():
-        backward()
-        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return step
-
-
-def our_backward(model, batch, latents, compiled):
-    for block in model.network.blocks if compiled else ():
+def run_ours(case, form, turns):
+    model, batch, latents = case.build()
+    for block in model.network.blocks if form == "compiled" else ():
         block.compile()
-    return lambda: model.training_step(batch, latents)["sample_losses"].mean().backward()
+    step = with_update(model.network, lambda: model.training_step(batch, latents)["sample_losses"].mean().backward())
+    for _ in turns:
+        step()
 
 
-def peer_step(model, batch, latents, compiled):
+def run_experts(case, experts, active, turns):
+    model, batch, latents = case.build(num_experts=experts, num_experts_per_tok=active)
+    for _ in turns:
+        model.training_step(batch, latents)["sample_losses"].mean().backward()
+        model.zero_grad()
+
+
+def run_peer(case, form, turns):
     """The samples in the very tasks and prompts that Halation draws for them."""
+    favour_peer()
+    model, batch, latents = case.build()
     theirs, samples = as_diffusers(model.network), []
-    if compiled:
+    if form == "compiled":
         theirs.compile_repeated_blocks(dynamic=True)
     drawn, sigmas, _ = model.draw_samples(batch, latents)
     for clip, (text, parts), sigma in zip(latents, drawn, sigmas.split(1), strict=True):
@@ -103,77 +122,56 @@ def peer_step(model, batch, latents, compiled):
         for layout, clean, sigma in samples:
             noise = {name: torch.randn_like(value) for name, value in clean.items()}
             noisy = {name: torch.lerp(value, noise[name], sigma) for name, value in clean.items()}
-            with torch.autocast(DEVICE.type, torch.bfloat16, enabled=model.precision == torch.bfloat16):
+            with autocast(case.dtype):
                 velocities = diffusers_velocities(theirs, layout, noisy, sigma)
             loss = sum((velocities[name].float() - noise[name] + clean[name]).square().mean() for name in clean)
             (loss / len(samples)).backward()
 
-    return with_update(theirs, backward)
+    step = with_update(theirs, backward)
+    for _ in turns:
+        step()
 
 
-def race(forms, args):
-    def seconds(work):
-        if not args.cpu_time:
-            return seconds_taken(work, DEVICE)
-        start = time.process_time()
-        work()
-        return time.process_time() - start
-
-    rounds = [{name: seconds(work) for name, work in forms.items()} for _ in range(WARM_UP + args.rounds)]
-    return {name: [times[name] for times in rounds[WARM_UP:]] for name in forms}
-
-
-def against_diffusers(tokenizer, batch, latents, dtype, args):
-    forms = {}
-    for form in args.peers:
-        forms[f"diffusers {form}"] = peer_step(
-            build(tokenizer, dtype, **args.model), batch, latents, form == "compiled"
-        )
-    for form in args.forms:
-        model = build(tokenizer, dtype, **args.model)
-        forms[f"halation {form}"] = with_update(model.network, our_backward(model, batch, latents, form == "compiled"))
-    work, shape = model.training_step(batch, latents)["work"], model.shape
-    sizes = f"width {shape.hidden_size}, {shape.num_hidden_layers} layers, {len(latents)} samples, {work.tokens} tokens"
-    print_setting(f"An OmniMoT training step: {sizes}", dtype)
-    print_times(race(forms, args), {})
-
-
-def against_experts(tokenizer, batch, latents, dtype, args):
-    def passes(experts, active):
-        model = build(tokenizer, dtype, num_experts=experts, num_experts_per_tok=active, **args.model)
-        backward = our_backward(model, batch, latents, compiled=False)
-        return lambda: (backward(), model.zero_grad())
-
-    cases = [(experts, 2) for experts in args.experts] + [(max(args.experts), min(max(args.experts), 8))]
-    times = race({case: passes(*case) for case in cases}, args)
-    medians = {case: statistics.median(seconds) for case, seconds in times.items()}
-    print("\nForward and backward passes, by experts\n\n| Experts | Active | Median, s | Against the first |")
-    print("| --- | --- | --- | --- |")
-    for (experts, active), seconds in medians.items():
-        print(f"| {experts} | {active} | {seconds:.3f} | {seconds / medians[cases[0]]:.2f}x |")
+def print_experts(case, counts, schedule):
+    sizes = [(experts, 2) for experts in counts] + [(max(counts), min(max(counts), 8))]
+    entries = {f"{active} of {experts}": partial(run_experts, case, experts, active) for experts, active in sizes}
+    for work, results in race([Entry("Forward and backward passes", *each) for each in entries.items()], schedule):
+        if failure := next((f"{form}: {result.failure}" for form, result in results.items() if result.failure), None):
+            raise SystemExit(failure)
+        seconds = medians(results)
+        first = next(iter(seconds.values()))
+        rows = [
+            {"Active experts": form, "Time, s": f"{time:.3f}", "Against the first": f"{time / first:.2f}x"}
+            for form, time in seconds.items()
+        ]
+        print(f"\n{work}\n\n{table(rows)}")
 
 
 def main():
-    parser, forms = argparse.ArgumentParser(description=__doc__), ["eager", "compiled"]
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dtype", choices=DTYPES, default=DEFAULT_DTYPE)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--samples", type=int, default=16)
-    parser.add_argument("--scale", type=int, default=1, help="multiplies each side of every sample")
+    parser.add_argument("--scales", nargs="+", type=int, default=[1, 3], help="each multiplies every sample's sides")
     parser.add_argument("--preset", default="small")
     parser.add_argument("--layers", type=int)
-    parser.add_argument("--forms", nargs="+", choices=forms, default=forms)
-    parser.add_argument("--peers", nargs="+", choices=forms, default=forms)
-    parser.add_argument("--experts", nargs="*", type=int, default=[4, 16, 64])
+    parser.add_argument("--ours", nargs="+", choices=FORMS, default=FORMS)
+    parser.add_argument("--peers", nargs="+", choices=FORMS, default=FORMS)
+    parser.add_argument("--experts", nargs="*", type=int, default=[4, 16, 64], help="timed at the first scale")
     parser.add_argument("--cpu-time", action="store_true", help="the process's CPU time, for a busy machine")
     args = parser.parse_args()
-    args.model = {"preset": args.preset, "num_hidden_layers": args.layers}
+    dtype, keys = getattr(torch, args.dtype), {"preset": args.preset, "num_hidden_layers": args.layers}
+    schedule = Schedule(args.rounds, calls=5 if ON_GPU else 1, warm_up=2, cpu_time=args.cpu_time)
     with tempfile.TemporaryDirectory() as folder:
         diffusers_vae("2.1", width=4, channels=16).save_pretrained(folder)
-        tokenizer = load_tokenizer(folder, device=DEVICE)
-    setting = (tokenizer, *mixed_batch(args.samples, args.scale), getattr(torch, args.dtype), args)
-    against_diffusers(*setting)
-    if args.experts:
-        against_experts(*setting)
+        cases, entries = [Case(folder, args.samples, scale, dtype, keys) for scale in args.scales], []
+        for case in cases:
+            entry = partial(Entry, str(case))
+            entries += [entry(f"diffusers {form}", partial(run_peer, case, form)) for form in args.peers]
+            entries += [entry(f"halation {form}", partial(run_ours, case, form)) for form in args.ours]
+        print_races(race(entries, schedule), dtype)
+        if args.experts:
+            print_experts(cases[0], args.experts, schedule)
 
 
 if __name__ == "__main__":

@@ -82,7 +82,7 @@ class Case(NamedTuple):
 
 def run_peer(case, form, turns):
     favour_peer()
-    network = WanTransformer3DModel.from_pretrained(case.root / "wan/transformer", torch_dtype=case.dtype)
+    network = WanTransformer3DModel.from_pretrained(case.root / "wan/transformer", dtype=case.dtype)
     layers = network.to(DEVICE).requires_grad_(False).blocks.named_modules(prefix="blocks")
     names = [name for name, layer in layers if isinstance(layer, torch.nn.Linear)]
     network.add_adapter(peft.LoraConfig(r=RANK, lora_alpha=RANK, target_modules=names))
