@@ -51,6 +51,9 @@ class Counter(Callback):
             self.counter = self.stack.enter_context(FlopCounterMode(display=False))
         elif iteration == 4:
             self.stack.close()
+
+    def on_training_step_batch_end(self, model, data_batch, output_batch, loss, iteration):
+        if iteration == 3:  # The step's end comes after its save, which makes a forward pass of its own.
             self.flops = self.counter.get_total_flops()
 
 

@@ -1,3 +1,5 @@
+import ctypes
+import sys
 from fractions import Fraction
 
 import av
@@ -67,3 +69,17 @@ def test_a_refusal_keeps_the_old_file(tmp_path, change, cause):
     with pytest.raises(HalationError, match=cause):
         write_mp4(tmp_path / "a.mp4", **{"frames": np.stack(ramp(2)), "fps": 8, **change})
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs glibc's mallopt")
+def test_the_same_frames_give_the_same_file_whatever_fresh_memory_holds(tmp_path):
+    frames = np.random.default_rng(0).integers(120, 136, (5, 32, 32, 3), np.uint8)
+    mallopt, perturb, written = ctypes.CDLL(None).mallopt, -6, set()
+    try:
+        for filling in range(1, 256, 31):
+            mallopt(perturb, filling)
+            write_mp4(tmp_path / "clip.mp4", frames, 16)
+            written.add((tmp_path / "clip.mp4").read_bytes())
+    finally:
+        mallopt(perturb, 0)
+    assert len(written) == 1

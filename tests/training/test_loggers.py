@@ -40,7 +40,8 @@ def wandb_history(path):
 
 def test_rows_have_a_step_and_a_unix_time(finished_run):
     rows = metric_rows(finished_run)
-    assert [row["step"] for row in rows] == list(range(1, 13))
+    assert [row["step"] for row in rows if "train/loss" in row] == list(range(1, 13))
+    assert [row["step"] for row in rows if "val/loss" in row] == [3, 6, 9, 12]
     assert all(0 <= time.time() - row["time"] < 86400 for row in rows)
 
 

@@ -33,7 +33,7 @@ from halation.parallel.world import World, joined
 from halation.training.checkpoints import Checkpoint, Checkpoints
 from halation.training.config import Config
 from halation.training.hooks import Callback
-from halation.training.loggers import JsonLines, Logger, TensorBoard, Terminal, Wandb
+from halation.training.loggers import JsonLines, Logger, TensorBoard, Terminal, Wandb, has_logged
 from halation.training.optimizer import Optimizer
 from halation.training.report import Report
 from halation.training.run_folder import RunFolder
@@ -74,11 +74,13 @@ def train(config_or_path: ConfigSource, overrides: Iterable[str] = (), callbacks
             if checkpoints.steps():
                 raise HalationError(f"another process has begun a run in {run.path}; the same command resumes it")
         run_id = _claim(run, world)
+        validate_first = world.gather(leads and _lacks_validation(config, run, feed, state.iteration))[0]
         if checkpoint and state.iteration >= config.trainer.max_iter:
             if leads:
                 log.warning("%s is already at step %d; raise trainer.max_iter to go on.", run.path, state.iteration)
                 checkpoints.prune(config.trainer.keep_last)
-            return run.path
+            if not validate_first:
+                return run.path
         if leads:
             checkpoints.rewind(state.iteration)
             _record(config, run, feed.batches.dataset)
@@ -86,7 +88,7 @@ def train(config_or_path: ConfigSource, overrides: Iterable[str] = (), callbacks
         feed.encode_ahead(run, partial(_without_weights, state, config, checkpoint))
         loggers = _loggers(config, run, run_id, state.iteration) if leads else ()
         opened = [stack.enter_context(closing(logger)) for logger in loggers]
-        Trainer(config, state, feed.batches, feed.encoder, layout, run, hooks, opened).train()
+        Trainer(config, state, feed.batches, feed.encoder, layout, run, hooks, opened).train(validate_first)
     return run.path
 
 
@@ -144,6 +146,13 @@ def _without_weights(state: TrainState, config: Config, checkpoint: Checkpoint |
     state.optimizer = _allocate(model, config, checkpoint)
     if checkpoint:
         state.restore(checkpoint)
+
+
+def _lacks_validation(config: Config, run: RunFolder, feed: Feed, step: int) -> bool:
+    """A step is saved before it is validated, so a run may have ended between the two."""
+    settings = config.trainer
+    is_due = 0 < step <= settings.max_iter and settings.is_due(settings.validation_iter, step)
+    return is_due and len(feed.batches.order.held_out) > 0 and not has_logged(run.metrics, step, "val/loss")
 
 
 def _shared_settings(config: Config) -> dict[str, Any]:

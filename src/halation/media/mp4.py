@@ -17,7 +17,8 @@ from halation.media.pixels import check_rgb
 from halation.media.sound import LAYOUTS
 
 BT709 = 1  # Its code point in ITU-T H.273, for matrix, primaries and transfer alike.
-QUALITY = {"crf": "14", "preset": "fast"}
+# Otherwise x264's AVX-512 code reads uninitialised memory, and the same frames give another video each time.
+QUALITY = {"crf": "14", "preset": "fast", "x264-params": "cpu-independent=1"}
 SOUND_BITS_PER_CHANNEL = 96_000  # a second
 
 

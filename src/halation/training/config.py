@@ -36,6 +36,10 @@ class TrainerConfig(Section):
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     compile: bool = False
 
+    def is_due(self, interval: int, step: int) -> bool:
+        """An interval of 0 is never."""
+        return interval > 0 and (step % interval == 0 or step == self.max_iter)
+
     def saves_in_background(self, ranks: int) -> bool:
         return ranks > 1 if self.save_in_background is None else self.save_in_background
 

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -47,15 +48,23 @@ class Logger:
     def video(self, step: int, key: str, path: Path, caption: str) -> None:
         """Record an mp4 file."""
 
-    def lacks(self, step: int, key: str) -> bool:
-        """Whether it knows that the run resumed at `step` without this value for it."""
-        return False
-
     def flush(self) -> None:
         """Make all so far survive a kill. Called before each checkpoint, whose steps will not be run again."""
 
     def close(self) -> None:
         self.flush()
+
+
+def _whole_rows(path: Path) -> Iterator[tuple[bytes, dict[str, Any]]]:
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        try:
+            yield line, json.loads(line)
+        except ValueError:
+            continue
+
+
+def has_logged(path: Path, step: int, key: str) -> bool:
+    return any(row["step"] == step and key in row for _, row in _whole_rows(path))
 
 
 class JsonLines(Logger):
@@ -66,11 +75,7 @@ class JsonLines(Logger):
         if not resumed_step and path.exists() and path.stat().st_size:  # of an attempt that never saved
             path.replace(files.unused_name(path.with_suffix(".unsaved.jsonl")))
         with files.atomic(path) as scratch, scratch.open("wb") as kept:
-            for line in path.read_bytes().splitlines() if path.exists() else ():
-                try:
-                    row = json.loads(line)
-                except ValueError:
-                    continue
+            for line, row in _whole_rows(path):
                 if row["step"] <= resumed_step:
                     kept.write(line + b"\n")
                 if row["step"] == resumed_step:
@@ -82,9 +87,6 @@ class JsonLines(Logger):
         if row:
             with files.writing(self._path), self._path.open("a") as file:
                 file.write(json.dumps({"step": step, "time": time.time(), **row}) + "\n")
-
-    def lacks(self, step: int, key: str) -> bool:
-        return (step, key) not in self._written
 
     def flush(self) -> None:
         with files.writing(self._path), self._path.open("a") as file:

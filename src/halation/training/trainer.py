@@ -102,7 +102,7 @@ class Trainer:
         for logger in self._loggers:
             logger.video(self.iteration, key, path, caption)
 
-    def train(self) -> None:
+    def train(self, validate_first: bool = False) -> None:
         settings, world = self.config.trainer, self.world
         with (
             deferred_stop() as signals,
@@ -111,7 +111,8 @@ class Trainer:
             progress("Training", settings.max_iter, self.iteration) as advance,
         ):
             self._call("on_train_start")
-            self._catch_up()
+            if validate_first:
+                self._validate()
             while not (stopped := share_signals(signals, world)) and self.iteration < settings.max_iter:
                 self._saver.check()
                 try:
@@ -207,12 +208,6 @@ class Trainer:
             self._write_row()
             raise
 
-    def _catch_up(self) -> None:
-        """A run that was killed between a step's save and its validation lacks the latter."""
-        is_missing = any(logger.lacks(self.iteration, "val/loss") for logger in self._loggers)
-        if self.iteration and self._is_due(self.config.trainer.validation_iter) and any(self.world.sum([is_missing])):
-            self._validate()
-
     def _note_skipped_step(self) -> None:
         self._state.skipped_steps += 1
         self._skipped_in_a_row += 1
@@ -259,8 +254,7 @@ class Trainer:
             self._saved_step = self.iteration
 
     def _is_due(self, interval: int) -> bool:
-        """An interval of 0 is never."""
-        return interval > 0 and (self.iteration % interval == 0 or self.iteration == self.config.trainer.max_iter)
+        return self.config.trainer.is_due(interval, self.iteration)
 
     def _call(self, hook: str, *arguments: Any) -> None:
         with self.clock.phase("callbacks", occasional=hook in ("on_train_start", "on_train_end")):

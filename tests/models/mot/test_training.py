@@ -149,7 +149,7 @@ def test_the_cost_is_the_most_that_a_sample_can_take(build):
     model = build()
     for name, shape in SHAPES.items():
         works = [model.training_step(*inputs(name, seed=seed))["work"] for seed in range(6)]
-        assert model.cost(shape) == max((work.tokens, work.forward_flops + work.backward_flops) for work in works)
+        assert model.cost(shape)[:2] == max((work.tokens, work.forward_flops + work.backward_flops) for work in works)
 
 
 @pytest.mark.parametrize(
@@ -214,6 +214,7 @@ def test_initial_weights_come_a_tensor_at_a_time_from_the_seed_alone(tokenizer):
 @pytest.mark.parametrize("causal", [True, False])
 def test_the_variable_length_kernel_agrees_with_attention_sample_by_sample(device, causal):
     """On the meta device, only that PyTorch takes the arguments and gives the shape."""
+    device = torch.device(device)
     queries, keys = Spans([3, 40], device), Spans([3, 40] if causal else [9, 50], device)
     sizes = [(sum(keys.lengths), 2), (sum(keys.lengths), 2), (43, 4)]
     heads = Heads(*(torch.randn(*size, 32, device=device, dtype=torch.bfloat16) for size in sizes))

@@ -79,4 +79,4 @@ def test_cost_is_the_work_of_the_step(wan22):
     model = build_model(wan22)
     work = model.training_step(*batch_of((3, 2, 4)))["work"]
     cost = model.cost(SampleShape("a.mp4", Size(64, 32), 9, 16.0, "A clip", 0, False))
-    assert cost == (6, work.forward_flops + work.backward_flops)
+    assert cost == (6, work.forward_flops + work.backward_flops, 16 * 6)

@@ -69,7 +69,7 @@ class Network:
         """The forward and backward passes on the first rank of a sequence group, with no caption dropped."""
         model, trace, inputs = self.model.eval(), Trace(), self._inputs(pack)
         if sequence_size > 1:
-            model.sequence = _ImaginedGroup(object(), 0, sequence_size, trace)  # type: ignore[arg-type]
+            model.sequence = _ImaginedGroup(object(), 0, sequence_size, trace=trace)  # type: ignore[arg-type]
         try:
             # Warnings of the kernels chosen would be about a CPU's.
             with warnings.catch_warnings(action="ignore", category=UserWarning), self._divided(trace), trace:
