@@ -101,6 +101,18 @@ def test_a_failed_write_leaves_the_last_checkpoint_usable(command, train, run, f
     assert_same_run(train(), finished_run)
 
 
+@pytest.mark.parametrize("background", [False, True])
+def test_a_preview_that_fails_on_a_save_step_leaves_that_steps_checkpoint(train, run, finished_run, background):
+    options = ["callbacks.dit_image_sample={every_n: 3, num_steps: 2}", f"trainer.save_in_background={background}"]
+    run.mkdir()
+    (run / "samples").write_text("A file, where the folder belongs.")
+    with pytest.raises(HalationError, match="samples"):
+        train(*options)
+    assert saved_steps(run) == [3]
+    (run / "samples").unlink()
+    assert_same_run(train(*options), finished_run)
+
+
 def test_a_second_process_is_turned_away(command, run, finished_run, tmp_path):
     first = start_halation(*command, *fault("WaitForFile", path=tmp_path / "go"))
     try:

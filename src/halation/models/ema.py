@@ -67,4 +67,5 @@ class EMA:
             held = live.clone()
             live.copy_(average)
             average.copy_(held)
+            del held  # or two copies would be alive at once
         self._is_applied = not self._is_applied

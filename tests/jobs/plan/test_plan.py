@@ -9,6 +9,7 @@ from oracles import diffusers_vae
 
 import halation
 from halation import HalationError
+from halation.callbacks.hardware import DATA_SHEETS
 from halation.geometry import WAN21, WAN22
 from halation.jobs.plan import describe, plan
 from halation.jobs.plan.tokenizer import find_shape
@@ -117,6 +118,23 @@ def test_lora_is_the_last_resort_and_needs_no_weights(wan_config_path, tmp_path)
 
     remedy = plan(wan_config_path, [f"model.pretrained={folder}", "trainer.precision=auto"], "H100").remedy
     assert remedy.fits and remedy.overrides == ["model.lora.rank=32"]
+
+
+def test_a_loop_over_the_experts_is_named_and_counted(monkeypatch):
+    model = {"kind": "mot", "preset": "2B", "num_hidden_layers": 2, "num_experts": 8, "num_experts_per_tok": 2}
+    config = LONG_CLIPS | {"data": {"size": "64x64", "global_batch_size": 1}, "model": model}
+    grouped = plan(config, ["model.moe_intermediate_size=256"], "H100")
+    monkeypatch.setitem(DATA_SHEETS, "H100", DATA_SHEETS["H100"]._replace(has_grouped_matmul=False))
+    looped = plan(config, ["model.moe_intermediate_size=256"], "H100")
+    assert "grouped matmul" in describe(looped) and "grouped matmul" not in describe(grouped)
+    assert looped.seconds["model"] > grouped.seconds["model"]
+
+
+def test_previews_are_planned_beside_the_peak():
+    preview = ["callbacks.dit_image_sample={}", "trainer.grad_accum_iter=64"]
+    assert "preview" not in describe(plan(DIT, preview[1:], "H100"))
+    assert "which fits" in " ".join(plan(DIT, preview, "H100").assumptions)
+    assert "previews will be skipped" in " ".join(plan(DIT, preview, "H100", 1, 8).assumptions)
 
 
 def test_a_job_that_nothing_would_fit_says_so():

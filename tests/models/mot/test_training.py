@@ -22,6 +22,7 @@ from halation.geometry import Size
 from halation.models.mot import MoTConfig, MoTModel
 from halation.models.mot.attention import Heads, Spans, in_one_call, sample_by_sample
 from halation.models.mot.mix import draw_task, possible_tasks
+from halation.models.mot.mlp import zero_unused
 
 KINDS = pytest.mark.parametrize("keys", [{}, MOE, MOE | {"predict_text_tokens": True}], ids=["dense", "moe", "text"])
 
@@ -222,3 +223,9 @@ def test_the_variable_length_kernel_agrees_with_attention_sample_by_sample(devic
     assert result.shape == (43, 4, 32)
     if device == "cuda":
         assert relative_error(result, sample_by_sample(heads, queries, keys, causal)) < 0.01
+
+
+def test_only_the_gradients_of_experts_with_no_token_are_zeroed():
+    gradient = torch.ones(4, 2, 3).index_fill(0, torch.tensor([0, 2]), torch.nan)
+    zeroed = zero_unused(gradient, torch.tensor([0, 5, 5, 6], dtype=torch.int32))
+    assert zeroed.flatten(1).tolist() == [[value] * 6 for value in (0, 1, 0, 1)]

@@ -74,7 +74,9 @@ def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, -torch.inf)
     inputs = query, key, value, attn_mask, dropout_p, is_causal
-    if aten._fused_sdp_choice(*inputs, scale=scale, enable_gqa=enable_gqa) == SDPBackend.MATH.value:
+    # On CUDA only the flash kernel takes grouped heads, and it has no float32.
+    lacks_kernel = query.dtype == torch.float32 and query.shape[-3] != key.shape[-3]
+    if lacks_kernel or aten._fused_sdp_choice(*inputs, scale=scale, enable_gqa=enable_gqa) == SDPBackend.MATH.value:
         return aten._scaled_dot_product_attention_math(*inputs, scale=scale, enable_gqa=enable_gqa)[0]
     fused = aten._scaled_dot_product_flash_attention_for_cpu
     return fused(query, key, value, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)[0]
