@@ -33,8 +33,9 @@ test-torch%: .venv-torch%/.dev
 	$(@D)/bin/pip install --quiet 'torch==$*.*' $(FLOORS) --editable '.[dev]'
 	touch $@
 
-gpu-report: .venv/.dev
-	$(BIN)/python benchmarks/gpu_report.py $(PARTS)
+# It installs nothing, so that it works with no network and with the PyTorch that a machine came with.
+gpu-report:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_report.py $(PARTS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -43,7 +43,7 @@ def race(entries, schedule, resting_gib=2, working_gib=8):
     at_once = width = max(counts.values())
     if ON_GPU:
         torch.cuda.empty_cache()
-        room = min(int((torch.cuda.mem_get_info()[0] / 2**30 - working_gib) / resting_gib), 2 * CORES)
+        room = min(int((torch.cuda.mem_get_info()[0] / 2**30 - working_gib) / resting_gib), max(CORES, width))
         at_once = room // width * width or max(room, 1)
     heats = [entries[start : start + at_once] for start in range(0, len(entries), at_once)]
     while heats:

@@ -59,7 +59,7 @@ def run_ours(folder, pictures, width, dtype, turns):
             "data": {"path": f"{own}/data", "size": f"{side}x{side}", "global_batch_size": batch, "held_out": 0},
             "tokenizer": {"path": folder / "vae", "dtype": dtype_name(dtype)},
             "model": {"hidden_size": width, "depth": DEPTH, "num_heads": width // HEAD_WIDTH},
-            "trainer": {"max_iter": turns.schedule.total, "precision": dtype_name(dtype), "compile": True},
+            "trainer": TakeTurns.settings(turns.schedule) | {"precision": dtype_name(dtype), "compile": True},
         }
         halation.train(config, callbacks=[CompileTokenizer(enabled=True, compile_after_iterations=0), TakeTurns(turns)])
 

@@ -99,10 +99,15 @@ class Turns:
 
 
 class TakeTurns(Callback):
-    """Makes the steps of a real `halation.train` the calls of a race. Set `max_iter` to the schedule's total."""
+    """Makes the steps of a real `halation.train` the calls of a race."""
 
     def __init__(self, turns):
         self._calls = iter(turns)
+
+    @staticmethod
+    def settings(schedule):
+        """For the `trainer` section. The last step saves, so it comes after the race."""
+        return {"max_iter": schedule.total + 1, "logging_iter": schedule.total + 1}
 
     def check(self, model):
         next(self._calls)  # Filling a latent cache follows this hook, and needs the device.

@@ -75,7 +75,7 @@ class Case(NamedTuple):
             "data": {"path": self.clips, "cache": f"{own}/latents", "global_batch_size": 1, "held_out": 0} | framing,
             "tokenizer": {"dtype": dtype},
             "model": {"kind": "wan", "lora": {"rank": RANK}} | model,
-            "trainer": {"max_iter": steps, "logging_iter": steps, "precision": dtype, "compile": form == "compiled"},
+            "trainer": TakeTurns.settings(self.schedule) | {"precision": dtype, "compile": form == "compiled"},
             "callbacks": {"mfu": {"every_n": steps, "hit_thres": self.schedule.warm_up + REFILL}},
         }
 

@@ -18,6 +18,9 @@ before = backends.cudnn.conv.fp32_precision, backends.cuda.matmul.fp32_precision
 with without_tf32(torch.device("cuda")):
     assert backends.cudnn.conv.fp32_precision != "tf32"
     assert backends.cuda.matmul.fp32_precision == before[1]
+    if {exports}:  # as compiling ahead of time does, which reads the older flag
+        torch.export.export(torch.nn.SiLU(), (torch.ones(2),))
+        assert backends.cudnn.conv.fp32_precision != "tf32"
 assert (backends.cudnn.conv.fp32_precision, backends.cuda.matmul.fp32_precision) == before
 """
 
@@ -27,7 +30,8 @@ assert (backends.cudnn.conv.fp32_precision, backends.cuda.matmul.fp32_precision)
     ["", "backends.fp32_precision = 'ieee'", "backends.fp32_precision = 'tf32'", "backends.cudnn.allow_tf32 = False"],
 )
 def test_convs_leave_tf32_and_the_callers_setting_comes_back(setting):
-    result = subprocess.run([sys.executable, "-c", GUARDED.format(setting=setting)], capture_output=True, text=True)
+    program = GUARDED.format(setting=setting, exports=not setting)
+    result = subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", program], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 

@@ -10,6 +10,11 @@ from pathlib import Path
 import torch
 
 
+def reports_memory(device: torch.device) -> bool:
+    """Apple's GPUs and the meta device do not."""
+    return device.type == "cpu" or hasattr(getattr(torch, device.type, None), "mem_get_info")
+
+
 def free_bytes(device: torch.device) -> int:
     """What this process could still allocate. The ranks of a node share the host's memory evenly."""
     if device.type == "cpu":

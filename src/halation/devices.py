@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -41,7 +42,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def synchronize(device: torch.device) -> None:
-    if device.type != "cpu":
+    if device.type not in ("cpu", "meta", "mps"):
         torch.get_device_module(device).synchronize(device)
 
 
@@ -76,16 +77,17 @@ def seconds_taken(work: Callable[[], object], device: torch.device) -> float:
 @contextmanager
 def without_tf32(device: torch.device) -> Iterator[None]:
     """cuDNN rounds the inputs of a float32 conv to 10 bits unless it is told not to."""
-    # The older `allow_tf32` flags raise once a caller has used this newer setting, so they are never touched.
-    conv = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    if device.type != "cuda" or conv.fp32_precision != "tf32":
+    cudnn: Any = torch.backends.cudnn
+    if device.type != "cuda" or cudnn.conv.fp32_precision != "tf32":
         yield
         return
-    conv.fp32_precision = "ieee"
+    # Reading the older flag raises unless it agrees with both newer ones. We never read it, but `torch.export` does.
+    rnn = cudnn.rnn.fp32_precision
+    cudnn.allow_tf32, cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = False, "ieee", "ieee"
     try:
         yield
     finally:
-        conv.fp32_precision = "tf32"
+        cudnn.allow_tf32, cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = True, "tf32", rnn
 
 
 def missing_for_compile(device: torch.device, *, ahead: bool = False) -> str | None:

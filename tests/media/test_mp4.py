@@ -83,3 +83,11 @@ def test_the_same_frames_give_the_same_file_whatever_fresh_memory_holds(tmp_path
     finally:
         mallopt(perturb, 0)
     assert len(written) == 1
+
+
+def test_tags_that_are_not_utf8_do_no_harm(tmp_path):
+    write_mp4(path := tmp_path / "clip.mp4", np.stack(pan(5)), 16)
+    expected, content = read_clip(path), path.read_bytes()
+    assert b"VideoHandler" in content and b"Lavf" in content  # a tag of the stream, and one of the file
+    path.write_bytes(content.replace(b"VideoHandler", b"Vid\xe9oHandler").replace(b"Lavf", b"L\xe0vf"))
+    assert np.array_equal(read_clip(path), expected)

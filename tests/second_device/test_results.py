@@ -11,18 +11,12 @@ from second_device.results import assert_same_results
 
 import halation
 from halation.callbacks import Callback
-from halation.devices import without_tf32
 
 
 class Pair(NamedTuple):
     cpu: object
     device: object
     tolerance: float
-
-
-def in_full_float32(function, *arguments):
-    with without_tf32(torch.device("cuda")):
-        return function(*arguments)
 
 
 @pytest.fixture(scope="module", params=["second", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -32,7 +26,7 @@ def pair(request):
     else:
         # CUDA adds in another order, and Adam magnifies the difference wherever a gradient is near zero.
         with child_on("cpu") as cpu:
-            yield Pair(cpu, in_full_float32, 1e-3)
+            yield Pair(cpu, here, 1e-3)
 
 
 def test_train_sample_eval_and_export(pair, family, config_of, clips, robot, dinov2, tmp_path):

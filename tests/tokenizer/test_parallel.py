@@ -108,13 +108,14 @@ def make_mistakes(folders):
         "frames": {"pixels": clip(3)[:, :, 1:]},
         "weights": {"tokenizer": load_tokenizer(folders["2.2"], torch.float64)},
         "dtype": {"tokenizer": load_tokenizer(folders["2.1"])},
-        "budget": {"tokenizer": tight},
     }
     is_wrong = dist.get_rank() == 1
     calls = {name: partial(encode_parallel, **right | (wrong if is_wrong else {})) for name, wrong in mistakes.items()}
     calls["halo"] = partial(encode_parallel, **right, mode="halo", halo_latents=28 + is_wrong)
     encoder = ParallelEncoder(tokenizer, dist.group.WORLD)
     calls["own frames"] = partial(encoder.encode, clip(3)[:, :, encoder.frames_needed(SIZE, 9)[is_wrong:]], 9)
+    uneven = ParallelEncoder(tight if is_wrong else tokenizer, dist.group.WORLD)
+    calls["budget"] = partial(uneven.encode_whole, clip(3))
     messages = {}
     for name, call in calls.items():
         with pytest.raises(HalationError) as raised:
@@ -135,11 +136,19 @@ def measure_memory(folder):
     return peaks | {"tight": peak(9, batch=3)}
 
 
+def encode_with_unequal_budgets(folder):
+    tokenizer = load_tokenizer(folder, torch.float64)
+    tokenizer.memory_budget = own = (2**30, 1)[dist.get_rank()]
+    error = relative_error(encode_parallel(tokenizer, clip(3)), tokenizer.encode(clip(3)))
+    return error, tokenizer.memory_budget == own
+
+
 def on_two(folders):
     tokenizer = load_tokenizer(folders["2.1"], torch.float64)
     return {
         "mistakes": make_mistakes(folders),  # first, so that all else shows the group to be sound afterwards
         "lengths": encode_every_length(folders),
+        "budgets": encode_with_unequal_budgets(folders["2.1"]),
         "halos": encode_with_short_halos(tokenizer),
         "blocking": encode_with_blocking_messages(tokenizer),
         "memory": measure_memory(folders["2.1"]),
@@ -299,3 +308,7 @@ def test_both_modes_run_the_tuned_path(tmp_path):
         first, second = (results[mode] for results, _ in ranks)
         assert torch.equal(first.latents, second.latents) and relative_error(first.latents, latents) < 1e-4
         assert first.flops + second.flops < 0.8 * flops  # Only Winograd's transforms save multiplies.
+
+
+def test_ranks_with_unequal_budgets_take_the_smallest_for_the_call(two):
+    assert all(error < 1e-12 and is_restored for error, is_restored in (rank["budgets"] for rank in two))

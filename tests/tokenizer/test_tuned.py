@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from oracles import WideAccumulation, counted_flops, diffusers_decode, diffusers_encode, random_pixels, relative_error
 
 from halation import load_tokenizer
+from halation.devices import missing_for_compile
 from halation.tokenizer import WanTokenizer
 from halation.tokenizer.kernels import Filter, convolve
 from halation.tokenizer.tuned.convolution import Convolution
@@ -152,6 +153,8 @@ def test_compiled_passes_on_new_and_strided_input(wide, tmp_path, deepest, dtype
 @pytest.mark.parametrize("form", ["eager", "jit", "aot"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 4e-2)])
 def test_cuda_matches_diffusers_on_the_cpu(wide, tmp_path, deepest, form, dtype, tolerance):
+    if form == "aot" and (missing := missing_for_compile(torch.device("cuda"), ahead=True)):
+        pytest.skip(f"it needs {missing}")
     vae, folder = wide
     tokenizer, pixels = load_tokenizer(folder, dtype, "cuda"), random_pixels(2, 21)
     if form != "eager":

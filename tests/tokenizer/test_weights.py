@@ -156,3 +156,7 @@ def test_other_bad_sources(folder, tmp_path):
     (folder / WEIGHTS).unlink()
     with pytest.raises(HalationError, match="download may not have finished"):
         load_tokenizer(folder)
+
+
+def test_a_device_that_does_not_report_its_memory_gets_the_fixed_budget(tokenizer_path):
+    assert load_tokenizer(tokenizer_path, device="meta").memory_budget == 16 * 2**30

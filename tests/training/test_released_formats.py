@@ -39,7 +39,7 @@ def assert_goes_on_as_released(run):
     for key in ("train/loss", "train/grad_norm", "val/loss_ema"):
         expected = {row["step"]: row[key] for row in rows if key in row}
         assert len(expected) > 1
-        assert {step: metric(run, key)[step] for step in expected} == pytest.approx(expected, rel=1e-4)
+        assert {step: metric(run, key)[step] for step in expected} == pytest.approx(expected, rel=1e-5)
     assert saved_steps(run) == [2, 4, 6]
 
 

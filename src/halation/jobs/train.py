@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -85,7 +85,10 @@ def train(config_or_path: ConfigSource, overrides: Iterable[str] = (), callbacks
             checkpoints.rewind(state.iteration)
             _record(config, run, feed.batches.dataset)
             _announce(state, feed.batches.order, layout)
-        feed.encode_ahead(run, partial(_without_weights, state, config, checkpoint))
+        make_room = (
+            nullcontext if any(map(_may_hold_weights, hooks)) else partial(_without_weights, state, config, checkpoint)
+        )
+        feed.encode_ahead(run, make_room)
         loggers = _loggers(config, run, run_id, state.iteration) if leads else ()
         opened = [stack.enter_context(closing(logger)) for logger in loggers]
         Trainer(config, state, feed.batches, feed.encoder, layout, run, hooks, opened).train(validate_first)
@@ -146,6 +149,11 @@ def _without_weights(state: TrainState, config: Config, checkpoint: Checkpoint |
     state.optimizer = _allocate(model, config, checkpoint)
     if checkpoint:
         state.restore(checkpoint)
+
+
+def _may_hold_weights(hook: Callback) -> bool:
+    """A user's `check` has seen the weights, and may have kept or changed them."""
+    return not type(hook).check.__module__.startswith("halation.")
 
 
 def _lacks_validation(config: Config, run: RunFolder, feed: Feed, step: int) -> bool:

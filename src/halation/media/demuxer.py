@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import av
 from av.audio.stream import AudioStream
@@ -24,6 +24,8 @@ INDEXED = ("mov", "matroska", "avi", "mxf", "dv", "yuv4mpegpipe")
 DECODER_OPTIONS = {"max_pixels": str(2 * MAX_PIXELS)}
 # Muxers differ on whether a duration covers the last frame and the codecs' delays.
 DURATION_SLACK_S = 0.5
+# A tag need not be UTF-8. PyAV 19 allows for that by itself, and no longer has the argument.
+_LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 
 AnyStream = TypeVar("AnyStream", bound=Stream)
 
@@ -101,7 +103,7 @@ class Demuxer:
                 "r",
                 container_options={"format_whitelist": DEMUXERS, "protocol_whitelist": "none"},
                 options=DECODER_OPTIONS,
-                metadata_errors="replace",
+                **_LENIENT_TAGS,
             )
         except (av.FFmpegError, OSError) as error:
             cause = "it is no picture or video of a supported format, or its header is damaged"

@@ -20,12 +20,18 @@ def sharing_errors(group: dist.ProcessGroup | None) -> Iterator[None]:
         raise
 
 
-def agree(facts: dict[str, object], group: dist.ProcessGroup | None) -> None:
-    """Raise on every rank unless all hold the same facts. Of several that differ, the first is named."""
-    gathered: list[Any] = gather(facts, group)
+def gather_unless_failed(value: object, group: dist.ProcessGroup | None) -> list[Any]:
+    """Every rank's value, which is not a string: that is the error of a rank in `sharing_errors`."""
+    gathered: list[Any] = gather(value, group)
     for rank, theirs in enumerate(gathered):
         if isinstance(theirs, str):
             raise HalationError(f"rank {rank} of the group cannot encode: {theirs}")
+    return gathered
+
+
+def agree(facts: dict[str, object], group: dist.ProcessGroup | None) -> None:
+    """Raise on every rank unless all hold the same facts. Of several that differ, the first is named."""
+    gathered = gather_unless_failed(facts, group)
     for name, value in gathered[0].items():
         for rank, theirs in enumerate(gathered):
             if theirs[name] != value:

@@ -21,7 +21,7 @@ from halation.halo import (
     require_count,
 )
 from halation.parallel.sequence import open_link
-from halation.tokenizer.agreement import agree, sharing_errors
+from halation.tokenizer.agreement import agree, gather_unless_failed, sharing_errors
 from halation.tokenizer.memory import Sizes, choose_ring_sizes
 from halation.tokenizer.ring import Ring, deal
 from halation.tokenizer.stream import chunk_lengths, collect, stream
@@ -57,7 +57,13 @@ def encode_parallel(
     return_group = _return_group(_with_others(group), tokenizer.device)
     with sharing_errors(_with_others(group)):
         encoder = ParallelEncoder(tokenizer, group, mode, halo_latents, return_group=return_group)
-    return encoder.encode_whole(pixels).latents
+    # A default budget follows what its device had free, and all ranks must cut the same chunks.
+    budgets, own = gather_unless_failed(tokenizer.memory_budget, _with_others(group)), tokenizer.memory_budget
+    tokenizer.memory_budget = min(budgets)
+    try:
+        return encoder.encode_whole(pixels).latents
+    finally:
+        tokenizer.memory_budget = own
 
 
 class ParallelEncoder:

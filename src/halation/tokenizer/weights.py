@@ -14,6 +14,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from halation import files
+from halation.device_memory import reports_memory
 from halation.devices import computes_in, dtype_name
 from halation.errors import HalationError, check_format, first_few
 from halation.geometry import ENCODER_TIME_STAGES, STAGES, TEMPORAL_FACTOR, VAEShape
@@ -68,7 +69,8 @@ def load_tokenizer(
     weights = {name: value.to(device, arithmetic, copy=True) for name, value in vae.state_dict().items()}
     vae.load_state_dict(weights, assign=True)
     tokenizer = WanTokenizer(vae, mean, std, dtype, fingerprint)
-    tokenizer.fit_budget(at_most=DEFAULT_BUDGET)
+    if reports_memory(tokenizer.device):
+        tokenizer.fit_budget(at_most=DEFAULT_BUDGET)
     return tokenizer
 
 

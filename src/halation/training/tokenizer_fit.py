@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from halation.devices import without_tf32
 from halation.errors import HalationError
 from halation.geometry import VAEShape
 from halation.terminal import progress
@@ -58,7 +59,7 @@ def fit(vae: WanVAE, draw: Callable[[bool], Tensor], steps: int, lr: float) -> N
         lr=lr, betas=(0.9, 0.95), warmup_steps=steps // 20, decay_steps=steps, final_lr_ratio=0.02
     )
     optimizer = Optimizer(vae, schedule)
-    with progress("Fitting the tokenizer", steps) as advance:
+    with progress("Fitting the tokenizer", steps) as advance, without_tf32(vae.quant_conv.weight.device):
         for step in range(1, steps + 1):
             pixels = draw(step <= _STILLS_SHARE * steps or step % 2 == 1)
             mean, log_variance = _whole(vae.encode_step, pixels).chunk(2, dim=1)
@@ -78,9 +79,10 @@ def measure(vae: WanVAE, draw: Callable[[bool], Tensor]) -> Measured:
     channels, errors = [], []
     for _ in range(_STATISTICS_BATCHES):
         pixels = draw(False)
-        latents = _whole(vae.encode_step, pixels)[:, : vae.shape.latent_channels]
+        with without_tf32(pixels.device):
+            latents = _whole(vae.encode_step, pixels)[:, : vae.shape.latent_channels]
+            errors.append((_whole(vae.decode_step, latents).clamp(-1, 1) - pixels).square().mean())
         channels.append(latents.transpose(0, 1).flatten(1))
-        errors.append((_whole(vae.decode_step, latents).clamp(-1, 1) - pixels).square().mean())
     std, mean = torch.std_mean(torch.cat(channels, dim=1), dim=1)
     psnr = float(10 * (4 / torch.stack(errors).mean()).log10())  # Pixels span 2.
     if math.isnan(psnr) or not std.isfinite().all():

@@ -99,7 +99,7 @@ def test_the_experts_and_their_balance_match_transformers(build):
         (result, routing), expected = ours(x, Passes()), theirs(x[None])[0]
         balances = (
             balance_loss(routing.sum(0, keepdim=True), torch.tensor([tokens]))[0],
-            load_balancing_loss_func((theirs.gate(x)[0],), 6, 2),
+            load_balancing_loss_func((x @ theirs.gate.weight.T,), 6, 2),
         )
         assert relative_error(result.detach(), expected.detach()) < 1e-5
         torch.testing.assert_close(*balances)

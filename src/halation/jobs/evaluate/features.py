@@ -6,6 +6,7 @@ from itertools import islice
 import numpy as np
 import torch
 
+from halation.devices import without_tf32
 from halation.errors import HalationError, first_line, require_extra
 from halation.files import read_json
 from halation.hub import locate
@@ -50,6 +51,6 @@ class Dinov2:
         mean, std = (torch.tensor(values, device=self._device) for values in (_MEAN, _STD))
         while batch := list(islice(squares, _BATCH)):
             pixels = (torch.from_numpy(np.stack(batch)).to(self._device) / 255 - mean) / std
-            with torch.no_grad():
+            with torch.no_grad(), without_tf32(self._device):
                 rows.append(self._network(pixels.permute(0, 3, 1, 2)).pooler_output.cpu().numpy())
         return np.concatenate(rows)
