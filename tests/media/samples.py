@@ -75,7 +75,11 @@ def write_video(
     with av.open(f"file:{path}", "w", container_options=muxer) as container:
         quality = {"crf": "4"} if codec.startswith("lib") else {}
         stream = container.add_stream(codec, rate, options=quality | (options or {}))
-        stream.width, stream.height, stream.pix_fmt = frames[0].width, frames[0].height, pix_fmt
+        stream.codec_context.width, stream.codec_context.height, stream.codec_context.pix_fmt = (
+            frames[0].width,
+            frames[0].height,
+            pix_fmt,
+        )
         for name, value in tags.items():
             setattr(stream.codec_context, name, value)
         if turn:

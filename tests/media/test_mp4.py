@@ -28,7 +28,7 @@ def test_colours_are_stored_and_tagged_as_bt709(tmp_path):
     assert_shows(read_clip(tmp_path / "a.mp4"), quadrants(), 2)
     with av.open(tmp_path / "a.mp4") as container:
         frame = next(container.decode(video=0))
-        assert (container.streams.video[0].codec.name, frame.format.name) == ("h264", "yuv420p")
+        assert (container.streams.video[0].codec_context.name, frame.format.name) == ("h264", "yuv420p")
     assert (frame.colorspace, frame.color_primaries, frame.color_trc, frame.color_range) == (1, 1, 1, 1)
     luma = 16 + 219 / 255 * COLOURS @ [0.2126, 0.7152, 0.0722]
     np.testing.assert_allclose(frame.to_ndarray()[8:32:16, 16::32], luma, atol=1)

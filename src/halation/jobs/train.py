@@ -85,10 +85,8 @@ def train(config_or_path: ConfigSource, overrides: Iterable[str] = (), callbacks
             checkpoints.rewind(state.iteration)
             _record(config, run, feed.batches.dataset)
             _announce(state, feed.batches.order, layout)
-        make_room = (
-            nullcontext if any(map(_may_hold_weights, hooks)) else partial(_without_weights, state, config, checkpoint)
-        )
-        feed.encode_ahead(run, make_room)
+        make_room = partial(_without_weights, state, config, checkpoint)
+        feed.encode_ahead(run, nullcontext if any(map(_may_hold_weights, hooks)) else make_room)
         loggers = _loggers(config, run, run_id, state.iteration) if leads else ()
         opened = [stack.enter_context(closing(logger)) for logger in loggers]
         Trainer(config, state, feed.batches, feed.encoder, layout, run, hooks, opened).train(validate_first)

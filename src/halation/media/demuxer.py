@@ -117,8 +117,8 @@ def open_demuxer(file: BinaryIO) -> Iterator[Demuxer]:
         video = demuxer.video
         if video.codec_context is None:
             raise HalationError("FFmpeg has no decoder for its video codec; re-encode it as H.264")
-        check_area(video.width, video.height)
-        check_transfer(video.color_trc)
+        check_area(video.codec_context.width, video.codec_context.height)
+        check_transfer(video.codec_context.color_trc)
         try:
             yield demuxer
         except av.FFmpegError as error:

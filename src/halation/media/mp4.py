@@ -80,7 +80,7 @@ def _encode_sound(container: OutputContainer, sound: np.ndarray, rate: int) -> l
     # AAC knows only some rates; PyAV resamples to the stream's.
     rates = av.Codec("aac", "w").audio_rates or [rate]
     stream = container.add_stream("aac", min((known for known in rates if known >= rate), default=max(rates)))
-    stream.layout, stream.bit_rate = layout, SOUND_BITS_PER_CHANNEL * len(sound)
+    stream.codec_context.layout, stream.codec_context.bit_rate = layout, SOUND_BITS_PER_CHANNEL * len(sound)
     frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(sound), "fltp", layout)
     frame.sample_rate, frame.pts, frame.time_base = rate, 0, Fraction(1, rate)
     return stream.encode(frame) + stream.encode()

@@ -98,6 +98,19 @@ def test_a_run_resumes_exactly_and_without_the_text_encoder(job, alone, kind, en
     assert [load() for load in encoder_loads] == [None]
 
 
+def test_what_a_check_does_to_the_weights_outlasts_the_embedding_of_text(job):
+    class Marks(Callback):
+        def check(self, model):
+            self.weight = next(model.network.parameters())
+            self.weight.detach().fill_(0.25)
+
+        def on_train_start(self, model, iteration):
+            self.is_kept = self.weight is next(model.network.parameters()) and bool((self.weight == 0.25).all())
+
+    halation.train(*job("full", "marked", "trainer.max_iter=0"), [marks := Marks()])
+    assert marks.is_kept
+
+
 def test_a_resume_refuses_other_adapters(job, alone):
     with pytest.raises(HalationError, match=r"model\.lora"):
         halation.train(*job("lora", "alone", "model.lora.alpha=8", "trainer.max_iter=5"))
