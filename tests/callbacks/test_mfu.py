@@ -73,9 +73,10 @@ def test_flops_equal_pytorchs_count_of_a_step(report, accumulation):
     assert (row["mfu/achieved_tflops_per_gpu"], row["mfu/toy"]) == pytest.approx((achieved, achieved / 0.5))
 
 
-def test_the_first_window_has_as_many_steps_of_time_as_of_work(report):
-    watch = Stopwatch()
-    row = report(before=[watch], hit_thres=2)
+def test_the_first_window_has_as_many_steps_of_time_as_of_work(train):
+    # A fifth step takes the last save, which the stopwatch would count and the window leaves out.
+    run = train(*QUIET, "trainer.max_iter=5", callbacks=[watch := Stopwatch(), mfu(hit_thres=2)])
+    (row,) = (row for row in metric_rows(run) if "mfu/steps_in_window" in row)
     assert row["mfu/steps_in_window"] == 2
     assert row["mfu/avg_time_per_step_s"] == pytest.approx((watch.ends[4] - watch.ends[2]) / 2, rel=0.1)
 
