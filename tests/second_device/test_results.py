@@ -65,7 +65,7 @@ def test_fit_tokenizer(pair, clips, tmp_path):
     assert_same_results(tmp_path / "device", tmp_path / "cpu", pair.tolerance)
 
 
-@pytest.mark.parametrize("family", ["wan21_lora"])  # Its probe of the device takes most of a minute.
+@pytest.mark.parametrize("family", ["dit", "mot_sound_experts", "wan21_lora"])
 def test_a_plan_counts_the_same_work(pair, family, config_of, tmp_path):
     cpu, device = (call(commands.plan, config_of(family), tmp_path / "plan.yaml") for call in (pair.cpu, pair.device))
     assert cpu["hardware"] != device["hardware"] and device["fits"]
