@@ -75,12 +75,7 @@ def write_video(
     with av.open(f"file:{path}", "w", container_options=muxer) as container:
         quality = {"crf": "4"} if codec.startswith("lib") else {}
         stream = container.add_stream(codec, rate, options=quality | (options or {}))
-        stream.codec_context.width, stream.codec_context.height, stream.codec_context.pix_fmt = (
-            frames[0].width,
-            frames[0].height,
-            pix_fmt,
-        )
-        for name, value in tags.items():
+        for name, value in ({"width": frames[0].width, "height": frames[0].height, "pix_fmt": pix_fmt} | tags).items():
             setattr(stream.codec_context, name, value)
         if turn:
             stream.set_display_rotation(*turn)

@@ -54,12 +54,13 @@ def encode_parallel(
     """
     if group is None and dist.is_initialized():
         group = dist.group.WORLD
-    return_group = _return_group(_with_others(group), tokenizer.device)
-    with sharing_errors(_with_others(group)):
+    shared = _with_others(group)
+    return_group = _return_group(shared, tokenizer.device)
+    with sharing_errors(shared):
         encoder = ParallelEncoder(tokenizer, group, mode, halo_latents, return_group=return_group)
     # A default budget follows what its device had free, and all ranks must cut the same chunks.
-    budgets, own = gather_unless_failed(tokenizer.memory_budget, _with_others(group)), tokenizer.memory_budget
-    tokenizer.memory_budget = min(budgets)
+    own = tokenizer.memory_budget
+    tokenizer.memory_budget = min(gather_unless_failed(own, shared))
     try:
         return encoder.encode_whole(pixels).latents
     finally:
