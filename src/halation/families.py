@@ -23,3 +23,4 @@ FAMILIES = {
     "wan": Family("Wan", "halation.models.wan.WanConfig", ("WanTransformer3DModel",)),
 }
 DEFAULT_KIND = "dit"
+CAUSAL_WAN = "halation.models.wan.causal.wrapper.CausalWan"

@@ -5,9 +5,20 @@ from typing import Annotated
 from typer import Option
 
 
-def demo(out: Annotated[Path, Option(help="The run folder.")] = Path("runs/demo")) -> None:
+def demo(
+    out: Annotated[Path | None, Option(help="The run folder: runs/demo, or runs/video-demo.")] = None,
+    video: Annotated[bool, Option("--video", help="Train a causal Wan on moving digits, and stream a clip.")] = False,
+) -> None:
     """Fit a tokenizer and train a DiT on handwritten digits, with no download."""
+    out = out or Path("runs/video-demo" if video else "runs/demo")
+    sample = f"{sys.executable} -m halation sample {out} --out {out / 'more'}"
+    if video:
+        from halation.jobs.video_demo.job import run_video_demo
+
+        print(f"The streamed clip is at {run_video_demo(out.expanduser())}")
+        print(f'For more: {sample} --prompt "a seven moves left [6s] a seven moves up" --frames 101')
+        return
     from halation.jobs.demo import run_demo
 
     print(f"The sample grid is at {run_demo(out.expanduser())}")
-    print(f"For more digits: {sys.executable} -m halation sample {out} --out {out / 'more'}")
+    print(f"For more digits: {sample}")

@@ -22,11 +22,15 @@ def eval(
     base: MovedBase = None,
     features: Annotated[str, Option(help="A DINOv2 model: a folder or a Hugging Face id.")] = "facebook/dinov2-small",
     frechet: Annotated[bool, Option(help="Without it nothing is generated, and DINOv2 is not needed.")] = True,
+    dinov2: Annotated[bool, Option(help="Without it only the motion is compared, which needs no download.")] = True,
+    reference: Annotated[
+        Path | None, Option(help="Other captioned data to compare with, such as for a run on prompts alone.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure held-out loss, tokenizer PSNR, and the Fréchet distance on DINOv2 features."""
+    """Measure held-out loss, tokenizer PSNR, and Fréchet distances on DINOv2 features and on motion."""
     from halation.evaluate import Sampling, describe, evaluate, open_run
 
-    subject, sampling = open_run(run, ema, data, tokenizer, base), Sampling(cfg_scale, num_steps, seed)
-    results = evaluate(subject, num, sampling, features if frechet else None)
+    subject, sampling = open_run(run, ema, data, tokenizer, base, reference), Sampling(cfg_scale, num_steps, seed)
+    results = evaluate(subject, num, sampling, features if frechet and dinov2 else None, motion=frechet)
     print(json.dumps(results) if as_json else printable(describe(results)))

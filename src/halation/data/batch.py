@@ -30,6 +30,7 @@ class Batch(TypedDict):
     actions: list[Tensor | None]  # float32 [steps, D] as stored, at `DataFacts.action_fps`, from first frame to last
     sounds: list[Tensor | None]  # float32 [channels, samples] in the model's `SoundFormat`, as long as frames / fps
     sources: NotRequired[list[str]]  # with `data.sources`, the name of each sample's own
+    starts: NotRequired[list[float]]  # the seconds of each sample that lie before its window
     draws: NotRequired[SampleRNG]  # what the seeds give, if the loader has drawn it ahead
     tasks: NotRequired[list[str]]  # what each sample is asked for in sampling; in training its seed decides
     negated: NotRequired[list[bool]]  # in sampling, whether each caption is a negative prompt

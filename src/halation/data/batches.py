@@ -142,6 +142,7 @@ class Batches:
             seeds=[slot.seed for slot in slots],
             names=[sample.name for sample in samples],
             captions=loaded.captions,
+            starts=loaded.starts,
             fps=[sample.fps for sample in samples],
             actions=loaded.actions,
             sounds=loaded.sounds,

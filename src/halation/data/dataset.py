@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from halation.data.records import Episode, Note
+from halation.data.records import PROMPTS, Episode, Note
 from halation.data.samples import CutSamples, Sample
 from halation.data.scan import Place, Scan
 from halation.data.sources import DataSource
@@ -49,6 +49,11 @@ class Dataset:
     @property
     def samples(self) -> Sequence[Sample]:
         return CutSamples(self.found, self.cuts) if self.cuts else self.found
+
+    @property
+    def has_prompts(self) -> bool:
+        """Whether a source has captions alone."""
+        return PROMPTS in self.layout.split(", ")
 
     @property
     def too_long(self) -> list[int]:

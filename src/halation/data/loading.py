@@ -48,6 +48,7 @@ class Loaded(NamedTuple):
     job: LoadRequest  # with the slots as they turned out
     indices: list[int]  # of the samples that fill them
     captions: list[str]
+    starts: list[float]  # seconds
     clips: Clips  # uint8 [T,H,W,3], of those with frames for this rank
     latents: Clips  # of those that are cached
     actions: list[Tensor | None]
@@ -61,6 +62,7 @@ class _Item(NamedTuple):
     slot: Slot
     sample: int
     caption: str
+    start: float
     clip: Tensor | None
     latents: Tensor | None
     actions: Tensor | None
@@ -80,8 +82,13 @@ class Loader(data.Dataset):
         costs: Costs,
         chances: int,
         ends: EndFrames | None = None,
+        blank: Callable[[Size, int], Tensor] | None = None,
     ) -> None:
-        """`costs` give the length of each sample's noise, and `chances` the uniform draws that come before it."""
+        """`costs` give the length of each sample's noise, and `chances` the uniform draws that come before it.
+
+        With `blank`, which gives latents for a size and a length, no pixels are read.
+        """
+        self._blank = blank
         self._dataset, self._cache, self._sound = dataset, cache, sound
         self._spares = spares[~np.isin(spares, dataset.too_long)]
         self._alike: dict[object, np.ndarray] = {}
@@ -98,11 +105,12 @@ class Loader(data.Dataset):
                 # The error is returned: if a worker raised it, the user would see it inside a traceback.
                 return HalationError(f"{MAX_BAD_IN_A_ROW} samples in a row in {self._dataset.path} were unreadable")
             items.append(item)
-        slots, indices, captions, clips, latents, actions, sounds, ends, masks = map(list, zip(*items, strict=True))
+        slots, indices, captions, starts, clips, latents, *others, masks = map(list, zip(*items, strict=True))
         # Tensors are stacked if possible, because each one that leaves a worker costs a file descriptor.
         read, cached, masked = (stacked([x for x in values if x is not None]) for values in (clips, latents, masks))
         draws = draw([slot.seed for slot in slots], self._chances, [self._costs[index].noise for index in indices])
-        return Loaded(job._replace(slots=slots), indices, captions, read, cached, actions, sounds, ends, masked, draws)
+        (actions, sounds, ends), job = others, job._replace(slots=slots)
+        return Loaded(job, indices, captions, starts, read, cached, actions, sounds, ends, masked, draws)
 
     def _first_readable(self, slot: Slot, place: int, places: int) -> _Item | None:
         for attempt in range(slot.attempt, MAX_BAD_IN_A_ROW):
@@ -126,7 +134,8 @@ class Loader(data.Dataset):
         sample = self._dataset.samples[index]
         sample.check_usable()
         view, clip, sound = sample.view(slot.seed), None, None
-        latents = self._read_cached(self._cache, sample, view) if slot.cached else None
+        latents = self._read_cached(self._cache, sample, view) if slot.cached and not self._blank else None
+        latents = self._blank(sample.size, sample.frames) if self._blank else latents
         ends = self._read_ends(self._ends, sample, view, cached=latents is not None) if self._ends else None
         if ends and ends.latents is None:
             latents = None  # A sequence group agrees on one flag, so both are cached or both are encoded.
@@ -137,7 +146,7 @@ class Loader(data.Dataset):
         actions = None if (steps := sample.read_actions(view)) is None else torch.tensor(steps)
         mask = torch.from_numpy(sample.read_mask(view)) if self._is_masked else None
         slot = slot._replace(cached=latents is not None)
-        return _Item(slot, index, view.caption, clip, latents, actions, sound, ends, mask)
+        return _Item(slot, index, view.caption, sample.start_s(view), clip, latents, actions, sound, ends, mask)
 
     def _read_ends(self, given: EndFrames, sample: Sample, view: View, cached: bool) -> Ends:
         latents = self._read_cached(given.latents, sample, view) if cached else None

@@ -10,7 +10,7 @@ from halation.data.dataset import Dataset
 from halation.data.framing import Framing
 from halation.data.readers import RobotConfig, list_records
 from halation.data.readers.lerobot_meta import is_lerobot
-from halation.data.records import Episode, Listing, Note, Reading, Record
+from halation.data.records import PROMPTS, Episode, Listing, Note, Reading, Record
 from halation.data.resuming import with_lost
 from halation.data.samples import Sample
 from halation.data.scan import Scan, Scanned
@@ -27,6 +27,7 @@ Needs = Literal["classes", "captions"] | None
 _REASONS_SHOWN = 5
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _ASPECT_SLACK = 0.02
+_PROMPT_FPS = 16.0  # Wan 2.1's, for prompts without data.fps
 
 
 def open_dataset(path: Path, framing: Framing, reading: Reading | None = None, **options: Any) -> Dataset:
@@ -124,7 +125,7 @@ def _samples(
     skipped: list[Note],
 ) -> Iterator[Sample]:
     for record in records:
-        file = scan.files.get(scan.name(record.source)) if record.picture is None else _held_in_memory(record)
+        file = scan.files.get(scan.name(record.source)) if record.picture is None else _held_in_memory(record, framing)
         if file is None:
             continue
         try:
@@ -186,8 +187,12 @@ def still(width: int, height: int) -> Probe:
     return Probe(width=width, height=height, frames=1, seconds=0.0, has_sound=False, times=None)
 
 
-def _held_in_memory(record: Record) -> Scanned:
+def _held_in_memory(record: Record, framing: Framing) -> Scanned:
     assert record.picture is not None
+    if record.is_prompt:  # It stands for a clip of the first size and the full length.
+        size, frames = (*framing.buckets, (1, 1))[0], framing.frames or 1
+        seconds = frames / (framing.fps or _PROMPT_FPS) if frames > 1 else 0.0
+        return Scanned(Probe(*size, frames, seconds, False, None), PROMPTS, PROMPTS, ())
     height, width = record.picture.shape
     digest = hashlib.sha256(b"%dx%d" % (width, height) + record.picture.tobytes()).hexdigest()[:32]
     return Scanned(still(width, height), digest, digest, ())

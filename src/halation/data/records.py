@@ -8,6 +8,8 @@ import numpy as np
 
 from halation.media import Source
 
+PROMPTS = "prompts"  # the layout of a file that has captions, and no pictures or video
+
 
 class FrameSpan(NamedTuple):
     """Every `step`th stored frame from `start`, up to but not including `stop`."""
@@ -34,6 +36,10 @@ class Record:
     part: FrameSpan | Episode | None = None  # of the file; all of it by default
     picture: np.ndarray | None = None  # uint8 [H,W] grey, for a layout that holds pixels and not files
     mask: Source | None = None  # a picture that is white where the loss counts
+
+    @property
+    def is_prompt(self) -> bool:
+        return self.picture is not None and not self.picture.size
 
 
 class Note(NamedTuple):

@@ -12,7 +12,7 @@ from torch import Tensor
 from halation.data.order import derive_seed
 from halation.transfers import to_device
 
-_FORKS = 2000  # apart from the streams of tasks, views and stand-ins
+_FORKS, _UNIFORM = 2000, 2001  # apart from the streams of tasks, views and stand-ins
 
 
 class SampleRNG(NamedTuple):
@@ -43,6 +43,11 @@ class SampleRNG(NamedTuple):
         seeds = [derive_seed(seed, _FORKS, stream) for seed in self.seeds]
         forked = draw(seeds, len(self.chances[0]), np.diff(self.bounds).tolist())
         return forked.to(self.noise.device)._replace(dropped=self.dropped)
+
+    def uniform(self, stream: int, *shape: int) -> Tensor:
+        """Return [B, *shape] in [0, 1) on the device, from another stream of the same seeds."""
+        values = [np.random.default_rng([seed, _UNIFORM, stream]).random(shape, np.float32) for seed in self.seeds]
+        return to_device(np.stack(values), self.noise.device)
 
     def to(self, device: torch.device) -> "SampleRNG":
         return self._replace(levels=to_device(self.levels, device), noise=to_device(self.noise, device))

@@ -86,6 +86,10 @@ class Sample:
         corrected = ["corrected"] * self.file.probe.corrected  # Other files keep the entries from before corrections.
         return [span, rate, self.frames, list(self.starts), self.size, View().crop, *corrected]
 
+    def start_s(self, view: View) -> float:
+        """Return how much of the sample lies before the view."""
+        return self.starts[view.window] / self.fps if view.window else 0.0
+
     def ends(self, count: int) -> list[int]:
         """Return the numbers of `count` frames of a window: its first, and then its last."""
         return [0, self.frames - 1][:count]
@@ -104,6 +108,8 @@ class Sample:
 
     def read(self, view: View, only: Sequence[int] | None = None) -> np.ndarray:
         """Read the view's frames, or `only` some of them, as uint8 [T,H,W,3]."""
+        if self.record.is_prompt:
+            raise HalationError(f"{self.name} is a prompt, and has no pictures")
         if self.record.picture is not None:
             return resize_and_crop(self.record.picture[..., None].repeat(3, axis=2), self.size, view.crop)[None]
         timeline, start = self._timeline, self.starts[view.window]

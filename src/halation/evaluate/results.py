@@ -2,9 +2,12 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
+
+import numpy as np
 
 from halation import files
 from halation.devices import default_device
@@ -12,6 +15,7 @@ from halation.errors import HalationError
 from halation.evaluate import sets
 from halation.evaluate.features import Dinov2
 from halation.evaluate.frechet import LEAST_ROWS, frechet_distance
+from halation.evaluate.motion import LEAST_FRAMES, motion_features
 from halation.evaluate.sets import FRAMES_PER_CLIP, Real, Sampling
 from halation.evaluate.subject import Subject
 from halation.models.denoiser import Denoiser
@@ -25,12 +29,18 @@ log = logging.getLogger(__name__)
 
 
 @explaining_out_of_memory("Evaluate on a device with more memory.")
-def evaluate(subject: Subject, num: int, sampling: Sampling, features: str | None) -> dict[str, Any]:
-    """The results are also kept as the run's `eval.json`. Without `features`, there is no Fréchet distance."""
+def evaluate(
+    subject: Subject, num: int, sampling: Sampling, features: str | None, motion: bool = False
+) -> dict[str, Any]:
+    """The results are also kept as the run's `eval.json`. Without `features` or `motion`, nothing is generated."""
+    has_video = bool((subject.reals.columns["frames"] > 1).any())
+    if motion and not features and not has_video:
+        raise HalationError("the data has no video, so --no-dinov2 leaves no distance to measure; use --no-frechet")
+    generates = bool(features or motion)
     dinov2 = None if features is None else _open_features(features)
-    reals = sets.draw_real(subject.dataset, 2 * num if dinov2 else num, sampling.seed)
-    count = len(reals) // 2 if dinov2 else 0
-    if dinov2 and count < num:
+    reals = sets.draw_real(subject.reals, 2 * num if generates else num, sampling.seed)
+    count = len(reals) // 2 if generates else 0
+    if generates and count < num:
         log.warning("The data has %d readable samples, so each set has %d, not %d.", len(reals), count, num)
     model = subject.load_model(imitated=reals[count : 2 * count])
     sampling, recorded = _with_defaults(sampling, model, subject.saved.cfg_scale)
@@ -68,19 +78,36 @@ def _open_features(source: str) -> Dinov2:
     try:
         return Dinov2(source, default_device())
     except HalationError as error:
-        raise HalationError(f"{error}\nFor the held-out loss and the PSNR alone, add --no-frechet.") from error
+        raise HalationError(f"{error}\nTo go without it, add --no-dinov2 for video, or --no-frechet.") from error
 
 
 def _distances(
     model: Denoiser, dinov2: Dinov2 | None, reference: Sequence[Real], others: Sequence[Real], sampling: Sampling
 ) -> dict[str, float | None]:
     """The model imitates `others`. Given the reference's own classes or captions, it could get below the floor."""
-    distance = floor = None
-    if dinov2 and len(reference) >= LEAST_ROWS:
-        target = dinov2(sets.real_frames(reference))
-        floor = frechet_distance(dinov2(sets.real_frames(others)), target)
-        distance = frechet_distance(dinov2(sets.generated_frames(model, others, sampling)), target)
-    return {"frechet_dinov2": distance, "frechet_dinov2_floor": floor}
+    found = dict.fromkeys(f"frechet_{name}{end}" for name in ("dinov2", "motion") for end in ("", "_floor"))
+    if len(reference) < LEAST_ROWS:
+        return found
+    clips = sets.real_clips(reference), sets.real_clips(others), sets.generated_clips(model, others, sampling)
+    target, floor, made = (_features(each, dinov2) for each in clips)
+    for name in (name for name in target if min(len(each[name]) for each in (target, floor, made)) >= LEAST_ROWS):
+        found[f"frechet_{name}"] = frechet_distance(made[name], target[name])
+        found[f"frechet_{name}_floor"] = frechet_distance(floor[name], target[name])
+    return found
+
+
+def _features(clips: Iterable[np.ndarray], dinov2: Dinov2 | None) -> dict[str, np.ndarray]:
+    """Each clip is made or read once, for both kinds, and none is kept."""
+    motions = []
+
+    def frames() -> Iterator[np.ndarray]:
+        for clip in clips:
+            motions.extend([motion_features(clip)] if len(clip) >= LEAST_FRAMES else [])
+            yield from sets.spread_frames(clip)
+
+    found = {"dinov2": dinov2(frames())} if dinov2 else {}
+    deque(() if dinov2 else frames(), maxlen=0)
+    return found | {"motion": np.array(motions)}
 
 
 def describe(results: dict[str, Any]) -> str:
@@ -101,5 +128,11 @@ def describe(results: dict[str, Any]) -> str:
             "  real against real:      {frechet_dinov2_floor:.1f} (the floor at this count)",
         ]
         if results["frames_per_clip"] > 1:
-            lines.append("  Each clip gives {frames_per_clip} frames spread through it, so motion is not measured.")
+            lines.append("  Each clip gives {frames_per_clip} frames spread through it, so this sees no motion.")
+    if results.get("frechet_motion") is not None:
+        lines += [
+            "Fréchet distance on the motion of the clips among {samples} samples in each set:",
+            "  generated against real: {frechet_motion:.3f} (guidance {cfg_scale:g}, {num_steps} steps, seed {seed})",
+            "  real against real:      {frechet_motion_floor:.3f} (the floor at this count)",
+        ]
     return "\n".join(lines).format_map(results)

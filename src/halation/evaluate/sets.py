@@ -77,15 +77,15 @@ def tokenizer_psnr(tokenizer: WanTokenizer, reals: Sequence[Real]) -> float:
     return 10 * math.log10(4 / np.mean(errors))  # Pixels span 2.
 
 
-def real_frames(reals: Sequence[Real]) -> Iterator[np.ndarray]:
+def real_clips(reals: Sequence[Real]) -> Iterator[np.ndarray]:
     with progress("Real samples", len(reals)) as advance:
         for sample, view, _ in reals:
-            yield from sample.read(view, _spread(sample.frames))
+            yield sample.read(view)
             advance()
 
 
-def generated_frames(model: Denoiser, like: Sequence[Real], sampling: Sampling) -> Iterator[np.ndarray]:
-    """Yield the frames of a sample for each real one, with its class, or with its caption, size, length and rate.
+def generated_clips(model: Denoiser, like: Sequence[Real], sampling: Sampling) -> Iterator[np.ndarray]:
+    """Yield a sample for each real one, with its class, or with its caption, size, length and rate.
 
     A model that needs end frames is given those of the real sample.
     """
@@ -97,7 +97,7 @@ def generated_frames(model: Denoiser, like: Sequence[Real], sampling: Sampling) 
         clips = _from_captions(cast(TextConditionedModel, model), like, seeds, sampling)
     with progress("Generated samples", len(like)) as advance:
         for clip in clips:
-            yield from to_frames(_finite(clip, "a generated sample")[:, _spread(clip.shape[1])])
+            yield to_frames(_finite(clip, "a generated sample"))
             advance()
 
 
@@ -120,8 +120,8 @@ def _from_captions(
         yield cast(Tensor, made.pixels)
 
 
-def _spread(frames: int) -> list[int]:
-    return np.unique(np.linspace(0, frames - 1, FRAMES_PER_CLIP).round().astype(int)).tolist()
+def spread_frames(clip: np.ndarray) -> np.ndarray:
+    return clip[np.unique(np.linspace(0, len(clip) - 1, FRAMES_PER_CLIP).round().astype(int))]
 
 
 def _finite(pixels: Tensor, name: str) -> Tensor:

@@ -11,7 +11,9 @@ import torch
 from halation.data.config import DataConfig
 from halation.data.costs import settle_costs
 from halation.data.dataset import Dataset
+from halation.data.opening import open_dataset
 from halation.data.order import SampleOrder
+from halation.data.sources import DataSource
 from halation.errors import HalationError
 from halation.evaluate.sets import Real
 from halation.files import rebased
@@ -37,6 +39,7 @@ class Subject:
     config: Config
     dataset: Dataset
     order: SampleOrder
+    reals: Dataset  # what its samples are compared with
 
     def load_model(self, imitated: Sequence[Real] = ()) -> Denoiser:
         """Return the model with embeddings for the captions of the held-out samples and of those that it imitates."""
@@ -48,7 +51,7 @@ class Subject:
     def held_out_loss(self, model: Denoiser) -> tuple[float | None, int]:
         """Return the loss on the samples and noise of the run's own validation, and how many samples could be read."""
         losses, objective = [torch.empty(0)], self.saved.load_objective(model)
-        feed = Feed(self.config, self.dataset, self.order, model, Layout())
+        feed = Feed(self.config, self.dataset, self.order, objective, Layout())
         with objective.evaluating(), progress("Held-out loss", len(self.order.held_out)) as advance:
             for micro in feed.batches.held_out():
                 latents, _ = feed.encoder.encode(micro)
@@ -63,7 +66,12 @@ class Subject:
 
 
 def open_run(
-    run: Path, ema: bool = True, data: Path | None = None, tokenizer: str | None = None, base: str | None = None
+    run: Path,
+    ema: bool = True,
+    data: Path | None = None,
+    tokenizer: str | None = None,
+    base: str | None = None,
+    reference: Path | None = None,
 ) -> Subject:
     saved = open_saved(run, tokenizer, base)
     if saved.checkpoint is None:
@@ -79,7 +87,18 @@ def open_run(
     if config.model.data_needs().condition == "captions":  # The run skipped or cut those that are too long.
         settle_costs(dataset, saved.build().cost, config.data.long_captions)
     order = sample_order(config, dataset, stored_revision(saved.checkpoint))
-    return Subject(saved, ema and saved.has_average, config, dataset, order)
+    reals = _open_reference(reference.expanduser(), sources[0], saved) if reference else dataset
+    if reals.has_prompts:
+        raise HalationError(f"{reals.path} holds prompts alone; name captioned clips to compare with as --reference")
+    return Subject(saved, ema and saved.has_average, config, dataset, order, reals)
+
+
+def _open_reference(path: Path, like: DataSource, saved: Saved) -> Dataset:
+    """Its samples get the size, the length and the frame rate of the run's own."""
+    model = saved.config.model
+    if model.data_needs().condition != "captions":
+        raise HalationError("--reference is for a model of text, which can imitate any captions; leave it out")
+    return open_dataset(path, like.framing, needs="captions", clips_only=model.end_frames() > 0)
 
 
 def _config(saved: Saved, data: Path | None) -> Config:

@@ -15,7 +15,7 @@ from halation.geometry import Size, VAEShape, check_frames, check_size
 from halation.jobs.data import check_fps, open_any
 from halation.tokenizer.sources import CONFIG_FILE
 from halation.tokenizer.weights import save_tokenizer
-from halation.training.tokenizer_fit import fit, measure, new_vae
+from halation.training.tokenizer_fit import Stills, fit, measure, mostly_stills, new_vae
 from halation.transfers import to_device
 
 _FRAMES_HELD = 257  # of each video
@@ -39,6 +39,7 @@ def fit_tokenizer(
     lr: float,
     seed: int,
     fps: float | None = None,
+    stills: Stills = mostly_stills,
 ) -> float:
     """Write the tokenizer to `out`, and give its PSNR in dB."""
     check_size(size, shape.spatial_factor, "--size", f"the compression of Wan {shape.version}")
@@ -66,7 +67,7 @@ def fit_tokenizer(
     with forked_rng(device):
         torch.manual_seed(seed)
         vae = new_vae(shape).to(device)
-        fit(vae, draw, steps, lr)
+        fit(vae, draw, steps, lr, stills)
     measured = measure(vae, draw)
     save_tokenizer(vae, measured.mean, measured.std, out)
     return measured.psnr

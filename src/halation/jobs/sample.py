@@ -3,20 +3,28 @@
 import itertools
 import json
 import logging
+from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from halation import files
 from halation.data.batch import DataFacts
 from halation.data.pixels import to_frames
-from halation.media import write_png
+from halation.media import stream_mp4, write_png
+from halation.models.causal.model import BlockCausalModel
+from halation.models.causal.stream import BlockStream
+from halation.models.denoiser import Denoiser
 from halation.models.text_conditioned import Generated
 from halation.parallel.world import joined
 from halation.run.inference import load_for
 from halation.run.out_of_memory import explaining_out_of_memory
 from halation.run.sample_options import SampleOptions
-from halation.run.saved import open_saved
+from halation.run.saved import Saved, open_saved
+from halation.terminal import progress
 
 _LESS_MEMORY = "Ask for a smaller --size or fewer --frames, or shard the model over more GPUs with torchrun."
 
@@ -30,11 +38,14 @@ def sample_run(
     with joined() as world, explaining_out_of_memory(_LESS_MEMORY):
         saved = open_saved(run, tokenizer, base, step)
         (asked := SampleOptions(**options)).check(saved)
-        _, samples = load_for(asked, saved, ema=ema, world=world, lora_strength=asked.lora_strength)
+        _, samples = load_for(partial(_begin, asked), saved, ema=ema, world=world, lora_strength=asked.lora_strength)
         written, moved = list[Path](), list[Path]()
         try:
             for name, made in samples:
-                written += _write(made, saved.facts, out / name, moved) if world.rank == 0 else ()
+                if world.rank == 0:
+                    written += _write(made, saved.facts, out / name, moved)
+                elif isinstance(made, BlockStream):
+                    deque(made, maxlen=0)  # Every rank of a sharded model takes part in each block.
                 del made  # The next one needs the device's memory.
         finally:
             if moved:
@@ -42,7 +53,19 @@ def sample_run(
         return written
 
 
-def _write(made: Generated, facts: DataFacts, stem: Path, moved: list[Path]) -> Iterator[Path]:
+def _begin(asked: SampleOptions, model: Denoiser, saved: Saved) -> Iterator[tuple[str, Generated | BlockStream]]:
+    return (asked.streams_of if isinstance(model, BlockCausalModel) else asked.samples_of)(model, saved)
+
+
+def _frames_of(stream: BlockStream) -> Iterator[np.ndarray]:
+    with progress("Streaming", stream.asked.frames) as advance:
+        for pixels in stream:
+            yield to_frames(pixels)
+            for _ in range(pixels.shape[1]):
+                advance()
+
+
+def _write(made: Generated | BlockStream, facts: DataFacts, stem: Path, moved: list[Path]) -> Iterator[Path]:
     def freed(suffix: str) -> Path:
         if (path := stem.with_suffix(suffix)).is_file():
             with files.writing(folder := path.parent / "previous"):
@@ -51,6 +74,12 @@ def _write(made: Generated, facts: DataFacts, stem: Path, moved: list[Path]) -> 
                 moved.append(path.rename(next(name for name in names if not name.exists())))
         return path
 
+    if isinstance(made, BlockStream) and made.asked.frames > 1:
+        stream_mp4(path := freed(".mp4"), _frames_of(made), made.asked.fps)
+        yield path
+        return
+    if isinstance(made, BlockStream):
+        made = Generated(next(made), None, None, 0.0)
     if made.pixels is not None and made.pixels.shape[1] == 1:
         write_png(path := freed(".png"), to_frames(made.pixels)[0])
         yield path

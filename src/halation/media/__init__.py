@@ -7,7 +7,7 @@ from halation.media.opening import check_readable, probe
 from halation.media.pixels import resize_and_crop
 from halation.media.sound import read_sound
 from halation.media.timing import Probe
-from halation.media.writing import image_grid, write_mp4, write_png
+from halation.media.writing import image_grid, stream_mp4, write_mp4, write_png
 
 __all__ = [
     "Probe",
@@ -22,6 +22,7 @@ __all__ = [
     "read_clip",
     "read_sound",
     "resize_and_crop",
+    "stream_mp4",
     "write_mp4",
     "write_png",
 ]

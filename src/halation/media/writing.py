@@ -2,7 +2,10 @@
 
 import math
 import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from fractions import Fraction
+from itertools import chain
 from pathlib import Path
 
 import av
@@ -49,8 +52,7 @@ def write_mp4(
     An odd width or height, which 4:2:0 cannot hold, is stored as 4:4:4.
     """
     check_rgb(frames, "T", "H", "W")
-    if not 0.001 <= fps < math.inf:
-        raise HalationError(f"cannot write {path}: fps must be finite and 0.001 or more, got {fps}")
+    rate = _rate(path, fps)
     if sound is not None:
         if sound.dtype != np.float32 or sound.ndim != 2 or not sound.size or len(sound) not in LAYOUTS:
             expected = "non-empty float32 [channels, samples] of 1 or 2 channels"
@@ -59,20 +61,41 @@ def write_mp4(
             raise HalationError(f"cannot write {path}: sound must be finite")
         if sound_rate < 1:
             raise HalationError(f"cannot write {path}: sound_rate must be positive, got {sound_rate}")
+    with _open_mp4(path) as container:
+        packets = list(_encode_frames(container, [frames], rate))
+        if sound is not None:
+            packets += _encode_sound(container, sound, sound_rate)
+        container.mux(sorted(packets, key=lambda packet: (packet.dts or 0) * packet.time_base))
+
+
+def stream_mp4(path: str | os.PathLike[str], blocks: Iterable[np.ndarray], fps: float) -> None:
+    """Write blocks of uint8 [T, H, W, 3] as they come. The file has its name once the last is written."""
+    rate = _rate(path, fps)
+    with _open_mp4(path) as container:
+        for packet in _encode_frames(container, blocks, rate):
+            container.mux(packet)
+
+
+def _rate(path: str | os.PathLike[str], fps: float) -> Fraction:
+    if not 0.001 <= fps < math.inf:
+        raise HalationError(f"cannot write {path}: fps must be finite and 0.001 or more, got {fps}")
+    return Fraction(fps).limit_denominator(1001)
+
+
+@contextmanager
+def _open_mp4(path: str | os.PathLike[str]) -> Iterator[OutputContainer]:
     with atomic(Path(path)) as scratch:
         try:
             # The prefix keeps FFmpeg from reading a protocol from a name with a colon.
             with av.open(f"file:{scratch}", "w", "mp4", container_options={"movflags": "faststart"}) as container:
-                packets = _encode_frames(container, frames, Fraction(fps).limit_denominator(1001))
-                if sound is not None:
-                    packets += _encode_sound(container, sound, sound_rate)
-                container.mux(sorted(packets, key=lambda packet: (packet.dts or 0) * packet.time_base))
+                yield container
         except av.FFmpegError as error:
             raise HalationError(f"cannot write {path}: {error.strerror}") from error
 
 
-def _encode_frames(container: OutputContainer, frames: np.ndarray, rate: Fraction) -> list[av.Packet]:
-    _, height, width, _ = frames.shape
+def _encode_frames(container: OutputContainer, blocks: Iterable[np.ndarray], rate: Fraction) -> Iterator[av.Packet]:
+    frames = chain.from_iterable(blocks)
+    height, width, _ = (first := next(frames)).shape
     stream = container.add_stream("libx264", rate, options=dict(QUALITY))
     encoder = stream.codec_context
     encoder.width, encoder.height = width, height
@@ -80,8 +103,7 @@ def _encode_frames(container: OutputContainer, frames: np.ndarray, rate: Fractio
     encoder.colorspace = encoder.color_primaries = encoder.color_trc = BT709
     encoder.color_range = ColorRange.MPEG
     reformatter = VideoReformatter()
-    packets = []
-    for index, pixels in enumerate(frames):
+    for index, pixels in enumerate(chain([first], frames)):
         frame = reformatter.reformat(
             av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24"),
             format=encoder.pix_fmt,
@@ -90,8 +112,8 @@ def _encode_frames(container: OutputContainer, frames: np.ndarray, rate: Fractio
             interpolation=SCALING,
         )
         frame.pts, frame.time_base = index, 1 / rate
-        packets += stream.encode(frame)
-    return packets + stream.encode()
+        yield from stream.encode(frame)
+    yield from stream.encode()
 
 
 def _encode_sound(container: OutputContainer, sound: np.ndarray, rate: int) -> list[av.Packet]:

@@ -15,6 +15,7 @@ from halation.models.checkpointing import CheckpointingConfig
 from halation.models.ema import EMAConfig
 from halation.models.lora import LoraConfig
 from halation.models.offload import OffloadConfig
+from halation.models.tasks import MAX_FRAMES
 from halation.pretrained.identity import base_identity
 from halation.pretrained.pipeline import KEY, Pipeline
 from halation.sections import Section
@@ -57,6 +58,14 @@ class ModelConfig(Section):
     def end_frames(self) -> int:
         """Return how many frames of each clip the model is given: the first, and then the last."""
         return 0
+
+    def distilled(self) -> Self:
+        """Return the config of the same model once it has learnt to sample in a few steps."""
+        return self
+
+    def most_frames(self) -> int:
+        """Return the length of the longest clip that may be sampled."""
+        return MAX_FRAMES
 
     def identity(self) -> dict[str, Any]:
         """Return, as JSON, the settings that must not change when a run resumes."""

@@ -32,6 +32,7 @@ from halation.parallel.layout import listed_divisors
 from halation.parallel.sequence import SequenceGroup
 from halation.pretrained.pipeline import Pipeline
 from halation.tokenizer import WanTokenizer
+from halation.tokenizer.block_decoder import BlockDecoder
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +62,7 @@ class Denoiser(nn.Module, ABC):
     has_experts = False
     is_plain_transformer = False  # Its blocks differ only in their weights, and each attends over all tokens.
     pipeline: Pipeline | None = None  # the published model that it starts from
+    base_owner: "Denoiser | None" = None  # the model whose frozen weights it shares
     recipe: Recipe | None = None  # how its makers sample from it
     boundary: float | None = None  # the sigma at which a model that has an expert for low noise switches to it
     noise_ranges: Sequence[tuple[float, float]] = ((0.0, 1.0),)  # of each such expert that it trains
@@ -152,6 +154,14 @@ class Denoiser(nn.Module, ABC):
         """Return that of a text tokenizer that was read from files, which must not change when a run resumes."""
         return None
 
+    def texts_of(self, name: str, caption: str) -> Sequence[str]:
+        """Return all that the encoders may be asked for on account of this caption."""
+        return [caption]
+
+    def share_base_of(self, owner: "Denoiser | None") -> None:
+        """Compute with the frozen weights of a model that is allocated first, and hold only adapters."""
+        vars(self)["base_owner"] = owner  # It must not become a submodule.
+
     def replica(self, frozen: bool = False) -> "Denoiser":
         """Return another model like this one for an objective's role. It starts from the same weights."""
         other = self.config.build(self.facts, self.tokenizer, self.precision)
@@ -212,10 +222,10 @@ class Denoiser(nn.Module, ABC):
         ):
             return self.network(*inputs, **named)
 
-    def decode(self, latents: Tensor) -> Tensor:
-        """Return the tokenizer's pixels, in float32."""
+    def decode(self, latents: Tensor, decoder: BlockDecoder | None = None) -> Tensor:
+        """Return the tokenizer's pixels, in float32. A `decoder` goes on from the latents that it has had."""
         try:
-            return self.tokenizer.decode(latents).float()
+            return (decoder or self.tokenizer).decode(latents).float()
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
                 raise DecodingOutOfMemory(str(error)) from error

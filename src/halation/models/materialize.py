@@ -10,6 +10,7 @@ from halation.errors import HalationError
 from halation.models.checkpointing import SelfCheckpointing, checkpoint_blocks
 from halation.models.config import FineTuneConfig, adapters_of
 from halation.models.denoiser import Denoiser
+from halation.models.lora import is_adapter
 from halation.models.offload import OffloadConfig, offload_blocks
 from halation.models.quantize import freeze_linears, frozen_matrices
 from halation.models.weights import allocate
@@ -47,7 +48,7 @@ def materialize(model: Denoiser, placement: Placement, weights: Weights | None) 
     if layout.mesh:
         shard(model.network, model.blocks, layout.mesh, model.precision, frozen_matrices(model.network))
     if weights:
-        allocate(model.network, model.device)
+        allocate(model.network, model.device, _shared_base(model))
         weights(model)
     if model.is_frozen:
         model.requires_grad_(False)
@@ -55,7 +56,15 @@ def materialize(model: Denoiser, placement: Placement, weights: Weights | None) 
 
 
 def starting_weights(seed: int) -> Weights:
-    return lambda model: model.stored.fill(model) if model.stored else fill(model.network, model.initial_weights(seed))
+    return lambda model: model.stored.fill(model) if model.stored else fill_initial(model, seed)
+
+
+def fill_initial(model: Denoiser, seed: int) -> None:
+    fill(model.network, model.initial_weights(seed), is_adapter if model.base_owner else bool)
+
+
+def _shared_base(model: Denoiser) -> nn.Module | None:
+    return model.base_owner.network if model.base_owner else None
 
 
 def cast_weights(model: Denoiser, trains: bool) -> None:

@@ -86,8 +86,8 @@ class Offload:
         return max((block.nbytes for block in self._blocks), default=0)
 
     @contextmanager
-    def allocating(self, device: torch.device) -> Iterator[None]:
-        """Hide the matrices while the rest of the network is given memory, and then give them the host's."""
+    def allocating(self, device: torch.device, base: "Offload | None" = None) -> Iterator[None]:
+        """Hide the matrices while the rest of the network is given memory. Then give them the host's, or `base`'s."""
         forms = [torch.empty_like(matrix, device="meta") for matrix in self.matrices]
         self._slots, self._current, self._side = [], None, None
         self.release_checkpoints()
@@ -96,8 +96,9 @@ class Offload:
             for layer in block.layers:
                 layer.register_parameter("weight", None)
         yield
-        for block in self._blocks:
-            block.memory = None if device.type == "meta" else host_buffer(block.nbytes, device)
+        for place, block in enumerate(self._blocks):
+            if device.type != "meta":
+                block.memory = base._blocks[place].memory if base else host_buffer(block.nbytes, device)
             for layer, start in zip(block.layers, block.starts, strict=True):
                 form = forms.pop(0)
                 layer.weight = nn.Parameter(form if block.memory is None else _view(block.memory, start, form), False)

@@ -1,6 +1,6 @@
 """Solvers that carry noise along the flow's velocity to a sample.
 
-Levels and weights are Python floats, so that no step waits for the device. Both solvers leave a token whose velocity
+Levels and weights are Python floats, so that no step waits for the device. All solvers leave a token whose velocity
 is zero exactly as it is, which keeps given frames clean.
 """
 
@@ -28,12 +28,13 @@ def euler_sample(velocity: Velocity, x: Tokens, steps: int, shift: float) -> Tok
     return x
 
 
-def unipc_sample(velocity: Velocity, x: Tokens, steps: int, shift: float) -> Tokens:
+def unipc_sample(velocity: Velocity, x: Tokens, steps: int, shift: float, stop: int | None = None) -> Tokens:
     """Second-order UniPC (Zhao et al., 2023) on estimates of the clean sample, with B(h) = e^h - 1.
 
     An exact step from level s to level t goes the share 1 - t / s of the way to a weighted mean of the estimates
     between them. The predictor extrapolates that mean from the last two estimates. Once the network has given the
-    estimate at t, the corrector takes the step again with all three, at no further call.
+    estimate at t, the corrector takes the step again with all three, at no further call. With `stop`, the result is
+    the estimate after so many calls.
     """
     levels, told = _unipc_levels(steps, shift)
     log_snr = [math.log((1 - sigma) / sigma) for sigma in levels]
@@ -50,7 +51,7 @@ def unipc_sample(velocity: Velocity, x: Tokens, steps: int, shift: float) -> Tok
     corrected = x
     for index, sigma in enumerate(levels):
         estimates = [{name: x[name] - sigma * each for name, each in velocity(x, told[index]).items()}, *estimates[:2]]
-        if index == steps - 1:
+        if index == (stop or steps) - 1:
             break
         if index:
             corrected = step(corrected, index - 1, *_corrector_weights(log_snr[max(index - 2, 0) : index + 1]))
@@ -58,7 +59,18 @@ def unipc_sample(velocity: Velocity, x: Tokens, steps: int, shift: float) -> Tok
     return estimates[0]  # The last step is of the first order, and goes all the way.
 
 
-SOLVERS = {"euler": euler_sample, "unipc": unipc_sample}
+def renoise_sample(
+    velocity: Velocity, noise: Callable[[int], Tokens], steps: int, shift: float, stop: int | None = None
+) -> Tokens:
+    """Estimate the clean sample at each of UniPC's levels, from the last estimate under the next step's noise."""
+    estimate: Tokens = {}
+    for index, (sigma, told) in enumerate(list(zip(*_unipc_levels(steps, shift), strict=True))[:stop]):
+        x = {name: estimate[name].lerp(fresh, sigma) if index else fresh for name, fresh in noise(index).items()}
+        estimate = {name: x[name] - sigma * each for name, each in velocity(x, told).items()}
+    return estimate
+
+
+SOLVERS: dict[str, Callable[[Velocity, Tokens, int, float], Tokens]] = {"euler": euler_sample, "unipc": unipc_sample}
 
 
 def _unipc_levels(steps: int, shift: float) -> tuple[list[float], list[float]]:

@@ -11,7 +11,10 @@ from halation.data.framing import MAX_FPS
 from halation.errors import HalationError, check_range
 from halation.geometry import Size, check_frames
 
-_MAX_FRAMES, _MAX_SIDE = 10_001, 8192
+MAX_FRAMES = 10_001
+MAX_STREAMED_FRAMES = 100_000_001  # seven weeks at 24 frames a second
+
+_MAX_SIDE = 8192
 _MIN_FPS = 0.001  # the lowest that an mp4 is written at
 
 
@@ -53,11 +56,11 @@ def check_inputs(task: str, pixels: Tensor | None, last_frame: Tensor | None, ac
         raise HalationError(f"last_frame must be one frame of the pixels' size, {[*shape]}, not {[*last_frame.shape]}")
 
 
-def check_limits(size: Size | None, frames: int | None, fps: float | None) -> None:
-    """These hold for every model, so they need none to be loaded."""
+def check_limits(size: Size | None, frames: int | None, fps: float | None, most_frames: int = MAX_FRAMES) -> None:
+    """These need no model to be loaded."""
     for side in size or ():
         check_range("each side of the size (--size)", side, 1, _MAX_SIDE)
-    check_range("the number of frames (--frames)", frames, 1, _MAX_FRAMES)
+    check_range("the number of frames (--frames)", frames, 1, most_frames)
     if fps is not None and not fps > 0:
         raise HalationError(f"a clip needs a frame rate above 0 (--fps), not {fps}")
     check_range("the frame rate (--fps)", fps, _MIN_FPS, MAX_FPS)

@@ -75,11 +75,20 @@ class TextConditionedModel(Denoiser):
 
     def _expect(self, sample: Captioned) -> None:
         for embeddings in self.embeddings.values():
-            embeddings.expect(sample)
+            for text in self.texts_of(*sample):
+                embeddings.expect(Captioned(sample.name, text))
+
+    def embed_expected(self) -> None:
+        """Embed the announced prompts that need an encoder, for which the weights leave the device if they must."""
+        for embeddings in self.embeddings.values():
+            if embeddings.needs_encoder():
+                with making_room(self, 0 if next(self.parameters()).is_meta else embeddings.encoder.weight_bytes()):
+                    embeddings.hold_expected()
 
     def cost(self, sample: SampleShape) -> Cost:
         for encoder in self.encoders.values():
-            encoder.key(Captioned(sample.name, sample.caption))
+            for text in self.texts_of(sample.name, sample.caption):
+                encoder.key(Captioned(sample.name, text))
         return super().cost(sample)
 
     def generate(self, task: str, prompt: str = "", **options: Any) -> Generated:
@@ -138,10 +147,10 @@ class TextConditionedModel(Denoiser):
         return Generated(self._decoded(self._denoise(asked)[0], asked), None, None, asked.fps)
 
     def _decoded(self, latents: Tensor, asked: Generation) -> Tensor:
-        with making_room(self, self._tokenizer_bytes(asked, decoding=True)):
+        with making_room(self, self.tokenizer_bytes(asked, decoding=True)):
             return self.decode(latents)[0]
 
-    def _tokenizer_bytes(self, asked: Generation, decoding: bool) -> int:
+    def tokenizer_bytes(self, asked: Generation, decoding: bool) -> int:
         """On a whole clip, the tokenizer may need more of the device than a training step does."""
         peak = self.tokenizer.choose_sizes(asked.size, asked.frames, decoding=decoding).peak_bytes
         return peak + _BYTES_PER_PIXEL * math.prod(asked.size) * asked.frames
@@ -158,6 +167,6 @@ class TextConditionedModel(Denoiser):
             latents[:, :, : given.shape[2]] = given
         batch["names"], batch["captions"] = ["the prompt"], [asked.prompt]
         batch["actions"], batch["tasks"] = [asked.actions], [asked.task]
-        room = self._tokenizer_bytes(asked, decoding=False) if self.end_frames else 0
+        room = self.tokenizer_bytes(asked, decoding=False) if self.end_frames else 0
         made = sample(self, batch, latents, asked.recipe, room)
         return unpatchify(made["vision"], shape, self.patch_size), made

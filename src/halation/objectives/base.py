@@ -34,6 +34,8 @@ class Objective(ABC):
     optimizer.
     """
 
+    reads_pixels = True  # Without them its latents are zeros, and prompts alone will do as data.
+
     def __init__(self, model: Denoiser) -> None:
         self.models = {MODEL: model}
 
@@ -41,8 +43,12 @@ class Objective(ABC):
         """Return the roles that optimizer step `step` updates. Steps are counted from 1."""
         return [MODEL]
 
+    def typical_steps(self) -> list[tuple[int, str, float]]:
+        """Return each kind of work for a plan: a turn at which it is done, its role, and its share of the steps."""
+        return [(0, role, 1.0) for role, model in self.models.items() if not model.is_frozen]
+
     def take_turn(self, turn: int) -> None:
-        """Choose the expert of each model that has one for high noise and one for low."""
+        """Tell the models how many steps are done. That chooses the expert of one that has two."""
         for model in self.models.values():
             model.turn = turn
 

@@ -1,6 +1,6 @@
 """Apply FSDP2 to a plain network from outside, and give access to the rows of a weight that this rank holds."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -87,8 +87,8 @@ def take_rows(target: Tensor, value: Tensor) -> None:
     local(target).copy_(value if rows is None else value[rows.start : rows.stop])
 
 
-def fill(network: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> None:
-    """Take this rank's rows of each whole tensor, one tensor at a time.
+def fill(network: nn.Module, weights: Iterable[tuple[str, Tensor]], is_empty: Callable[[str], bool] = bool) -> None:
+    """Take this rank's rows of each whole tensor, one tensor at a time. All whose name `is_empty` must be given.
 
     A layer that stores its weight in another form has an `encode_weight`, which turns the values into that.
     """
@@ -97,8 +97,8 @@ def fill(network: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> None:
         target, (owner, _, leaf) = targets.pop(name), name.rpartition(".")
         encode = getattr(layers.get(owner), "encode_weight", None) if leaf == "weight" else None
         take_rows(target, encode(value) if encode else value)
-    if targets:
-        raise HalationError(f"the model gives no initial value for {next(iter(targets))}")
+    if missing := next(filter(is_empty, targets), None):
+        raise HalationError(f"the model gives no initial value for {missing}")
 
 
 def whole(tensor: Tensor) -> Tensor:

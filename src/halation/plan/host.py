@@ -28,9 +28,9 @@ def _moments(job: PlannedRun, runtime_bytes: int) -> Iterator[tuple[str, Parts]]
     beside = weights if len(network.models) > 1 else {}
     yield "while captions are embedded", beside | {"text_encoder": int(_READ_AT_ONCE * network.text_encoder_bytes)}
     yield "while end frames are embedded", beside | {"image_encoder": job.image_encoder_bytes}
-    if config.data.cache:
+    if job.fills_cache:
         yield "while the cache is filled", weights | frames
-    training = weights | {"activations": job.trace(job.heaviest).parked} | ({} if config.data.cache else frames)
+    training = weights | {"activations": job.trace(job.heaviest).parked} | (frames if job.encodes_live else {})
     saved = bytes_of(network.saved_weights, job.shards, trained_only=config.trains_adapters)
     parts = [saved, job.optimizer_bytes, job.averaged_bytes]
     is_whole = config.trainer.saves_in_background(job.machine.devices)

@@ -28,7 +28,7 @@ from halation.plan.tokenizer import ENTRY_HEADER_BYTES, Encoding, find_shape, wi
 from halation.run.callbacks import build_callbacks
 from halation.run.config import Config
 from halation.run.data import check_sources
-from halation.run.feed import least_micro_batches
+from halation.run.feed import check_has_pixels, least_micro_batches
 from halation.run.model import build_model, build_objective
 from halation.run.pretrained import check_shape, open_pipeline
 from halation.run.revisions import sample_order
@@ -112,6 +112,14 @@ class PlannedRun:
         return self.network.model.boundary is not None and self.network.turns == 1
 
     @property
+    def fills_cache(self) -> bool:
+        return bool(self.config.data.cache) and self.network.reads_pixels
+
+    @property
+    def encodes_live(self) -> bool:
+        return not self.config.data.cache and self.network.reads_pixels
+
+    @property
     def encodes(self) -> int:
         """A model that is given a clip's end frames has the tokenizer encode those as a clip of their own."""
         return 1 + bool(self.network.model.end_frames)
@@ -147,7 +155,8 @@ class PlannedRun:
             model.can_tokenize = not (model.pipeline and model.pipeline.is_stand_in)
             for encoder in () if model.can_tokenize else model.encoders.values():
                 encoder.key = str  # type: ignore[method-assign,assignment]  # Its tokenizer may need a download.
-            self._networks[key] = Network(build_objective(config, model), is_sharded=self.shards > 1)
+            check_has_pixels(self.dataset, objective := build_objective(config, model))
+            self._networks[key] = Network(objective, is_sharded=self.shards > 1)
         self.network = network = self._networks[key]
         # These are of each rank. The weights include those that wait on the host.
         self.weight_bytes = bytes_of(network.weights, self.shards) + network.scale_bytes
@@ -193,4 +202,4 @@ class PlannedRun:
         packs = self.packs + self._undrawn
         self.heaviest = max(packs, key=lambda samples: (tokens_of(samples), cost_of(samples)))  # for the model
         self.bulkiest = max(packs, key=pixel_bytes)  # for the tokenizer
-        self.pixel_bytes = 0 if self.config.data.cache else pixel_bytes(self.bulkiest) // self.sequence_size
+        self.pixel_bytes = pixel_bytes(self.bulkiest) // self.sequence_size if self.encodes_live else 0

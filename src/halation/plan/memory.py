@@ -103,9 +103,9 @@ def _moments(job: PlannedRun) -> Iterator[tuple[str, Parts, Parts]]:
     beside = ready if len(network.models) > 1 else {"tokenizer": encoding.weight_bytes}
     yield "while captions are embedded", beside | {"text_encoder": network.text_encoder_bytes}, {}
     yield "while end frames are embedded", beside | {"image_encoder": job.image_encoder_bytes}, {}
-    if config.data.cache:
+    if job.fills_cache:
         yield "while the cache is filled", ready, _filling(job)
-    else:
+    elif job.encodes_live:
         # Bytes become floats in two steps, beside the micro-batch before.
         yield "while a batch is read", state, kept | {"pixels": int((2.25 + accumulates) * pixels)}
         working = {"encoding": encoding.peak_bytes(job.bulkiest, job.sequence_size)}

@@ -4,6 +4,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import astuple
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
@@ -15,6 +16,7 @@ from halation.data.pixels import stacked
 from halation.flops import Work
 from halation.models.checkpointing import CheckpointingConfig, checkpoint_blocks
 from halation.models.denoiser import Denoiser
+from halation.models.lora import is_adapter
 from halation.models.materialize import Placement, checkpoints_itself, materialize
 from halation.models.offload import offload_of
 from halation.models.quantize import frozen_matrices
@@ -31,6 +33,7 @@ class Weight(NamedTuple):
     itemsize: int
     is_trained: bool
     is_whole: bool  # on every rank, as a quantised or offloaded matrix is
+    is_shared: bool = False  # with another role, which holds its memory
 
     def shard_shape(self, shards: int) -> torch.Size:
         """Return the rows that the first rank holds, and the elements in each."""
@@ -57,15 +60,18 @@ class Network:
         self._objective, self.model, self.models = objective, objective.models[MODEL], [*objective.models.values()]
         for model in self.models:
             materialize(model, Placement(training=True), weights=None)
+        self.reads_pixels = objective.reads_pixels
         self.roles = [role for role, model in objective.models.items() if not model.is_frozen]
         self.turns, self.depth = len(self.model.block_stacks), len(self.model.block_stacks[0])
         inner = {value for model in self.models for block in model.blocks for value in block.parameters()}
         self._whole = {matrix for model in self.models for matrix in frozen_matrices(model.network)}
         outer = (each for model in self.models for each in model.parameters() if each not in inner)
+        sharers = (each for model in self.models if model.base_owner for each in model.named_parameters())
+        self._shared = {value for name, value in sharers if not is_adapter(name)}
         self.outer_weights, weights = self._weights(outer), self._weights
         self._stacks = [[weights(each.parameters()) for each in stack] for x in self.models for stack in x.block_stacks]
         self.block_weights = [block for stack in self._stacks for block in stack]
-        self.weights = [weight for weights in (self.outer_weights, *self.block_weights) for weight in weights]
+        self.weights = [x for weights in (self.outer_weights, *self.block_weights) for x in weights if not x.is_shared]
         self.averaged_weights = weights(self.model.parameters())
         self.saved_weights = weights(each for role in self.roles for each in objective.models[role].parameters())
         self.scale_bytes = sum(each.nbytes for model in self.models for x in model.blocks for each in x.buffers())
@@ -100,7 +106,7 @@ class Network:
     def offloaded_bytes(self, blocks: int) -> int:
         """Return the bytes of the frozen matrices in so many of the last blocks of each stack."""
         last = (block for stack in self._stacks for block in stack[len(stack) - blocks :])
-        return bytes_of(each for block in last for each in block if each.is_whole)
+        return bytes_of(each for block in last for each in block if each.is_whole and not each.is_shared)
 
     @cached_property
     def guest_bytes(self) -> int:
@@ -120,9 +126,14 @@ class Network:
                 for holder in _holders(model.train(not model.is_frozen)):
                     restore.callback(setattr, holder, "blocks", holder.blocks)
                     holder.blocks = nn.ModuleList()
-            inputs = self._inputs(pack)
-            with Trace():
-                return sum((self._objective.loss(role, *inputs)["work"] for role in self.roles), Work())
+            inputs, total = self._inputs(pack), Work()
+            restore.callback(self._objective.take_turn, 0)
+            for turn, role, share in self._objective.typical_steps():
+                self._objective.take_turn(turn)
+                with Trace():
+                    work = self._objective.loss(role, *inputs)["work"]
+                total += work if share == 1 else Work(*(round(share * each) for each in astuple(work)))
+            return total
 
     def trace(self, pack: Pack, sequence_size: int) -> Traced:
         """Trace the forward and backward passes on the first rank of a sequence group, with no caption dropped."""
@@ -145,7 +156,10 @@ class Network:
         return Traced(trace.stretches[:-1], work, parked)
 
     def _weights(self, parameters: Iterable[nn.Parameter]) -> tuple[Weight, ...]:
-        return tuple(Weight(len(p), p.numel(), p.itemsize, p.requires_grad, p in self._whole) for p in parameters)
+        whole, shared = self._whole, self._shared
+        return tuple(
+            Weight(len(p), p.numel(), p.itemsize, p.requires_grad, p in whole, p in shared) for p in parameters
+        )
 
     def _keep_one_block_of_each_kind(self, model: Denoiser) -> None:
         for holder in _holders(model):
@@ -196,6 +210,7 @@ class Network:
         for place, (sample, seed, _) in enumerate(pack):
             view = sample.view(seed)
             batch["names"][place], batch["captions"][place], batch["fps"][place] = sample.name, view.caption, sample.fps
+            batch.setdefault("starts", []).append(sample.start_s(view))
             if (actions := sample.read_actions(view)) is not None:
                 batch["actions"][place] = torch.tensor(actions)
             if sound and sample.has_sound:

@@ -60,7 +60,7 @@ def plan(
         remedy = None if fits else advise(job, runtime_bytes, partial(_seconds, speed))
 
     flops = {"forward": counts.forward, "backward": counts.backward}
-    flops |= {} if config.data.cache else {"tokenizer": counts.encoding}
+    flops |= {"tokenizer": counts.encoding} if job.encodes_live else {}
     weights, seconds = job.network.weights, sum(timing.seconds.values())
     cache_bytes, caching = _caching(job, counts, timing)
     return Plan(
@@ -162,6 +162,8 @@ def _runtime_bytes(machine: Machine) -> int:
 def _caching(job: PlannedRun, counts: Counts, timing: Timing) -> tuple[int, Caching]:
     config, samples, encoding = job.config, job.dataset.samples, job.encoding
     is_used, run_seconds = bool(config.data.cache), config.trainer.max_iter * timing.live_seconds
+    if not job.network.reads_pixels:
+        return 0, Caching(is_used, 0, 0, pays=False)
     sizes = list(map(job.cache_bytes, samples))
     if not job.has_data:
         draws = config.trainer.max_iter * config.data.global_batch_size

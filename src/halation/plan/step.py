@@ -79,7 +79,7 @@ def time_step(job: PlannedRun, counts: Counts, speed: Speed) -> Timing:
     trained = [weight for weight in job.network.weights if weight.is_trained]
     seconds = {
         "model": model,
-        "tokenizer": 0 if config.data.cache else encoding,
+        "tokenizer": encoding if job.encodes_live else 0,
         "optimizer": speed.update_seconds(sum(weight.share(job.shards) for weight in trained), len(trained))
         / job.network.turns,
     }
@@ -89,7 +89,7 @@ def time_step(job: PlannedRun, counts: Counts, speed: Speed) -> Timing:
     sent, seconds["communication"] = _communicate(job, stretches, repeats, speed, model)
     workers, busy = config.data.num_workers, sum(seconds.values()) - seconds["tokenizer"] + encoding
     waiting = max(reading / workers - busy, 0) if workers else reading
-    seconds["reading"] = 0 if config.data.cache else waiting
+    seconds["reading"] = waiting if job.encodes_live else 0
     return Timing({name: each for name, each in seconds.items() if each}, sent, encoding + waiting)
 
 
@@ -150,7 +150,7 @@ def _encoding_flops(job: PlannedRun, samples: Pack) -> int:
 
 def _reading_seconds(job: PlannedRun) -> float:
     """Time the reading of a sample. This machine's disk and cores say nothing of another's."""
-    if not (job.has_data and job.machine.device):
+    if not (job.has_data and job.machine.device and job.network.reads_pixels):
         return 0
     draws = [drawn for batch in job.batches[:_MOST_READ] for drawn in batch]
     times: list[float] = []

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from halation.errors import HalationError, first_few
+from halation.pretrained import longlive
 from halation.pretrained.stored import DTYPES, StoredWeights
-from halation.tokenizer.sources import read_weights
+from halation.tokenizer.sources import as_weights, read_pickled
 from halation.weight_files import Shapes, misfits
 
-_PICKLED = (".pth", ".pt", ".ckpt", ".bin")
-_SUFFIXES = (".safetensors", ".sft", ".gguf", *_PICKLED)
+PICKLED = (".pth", ".pt", ".ckpt", ".bin")
+_SUFFIXES = (".safetensors", ".sft", ".gguf", *PICKLED)
 _PREFIX = re.compile(r"^(model\.)?diffusion_model\.")
 _FP8 = {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 _FORMATS = ("float8_e4m3fn", "float8_e5m2")  # as ComfyUI names them
@@ -45,7 +46,8 @@ class SingleFile(StoredWeights):
             raise HalationError(f"{key}: {path} does not exist; check the path")
         if path.suffix.lower() == ".gguf":
             raise self._unsupported("GGUF")
-        self._stored = _Pickled(path, key) if path.suffix.lower() in _PICKLED else StoredWeights(path, key)
+        self._stored = _Pickled(path, key) if path.suffix.lower() in PICKLED else StoredWeights(path, key)
+        self.is_longlive = longlive.MARK in self._stored.metadata
         self._names = {name: name for name in self._stored}  # ours, and the file's
         self._scales: dict[str, str] = {}  # by the file's name for the weight
         self._spell: Callable[[str], str] = str
@@ -150,7 +152,8 @@ class _Pickled(StoredWeights):
 
     def __init__(self, path: Path, key: str) -> None:
         try:
-            self._tensors, self.metadata = read_weights(path), {}
+            student = longlive.student_in(loaded := read_pickled(path))
+            self._tensors, self.metadata = as_weights(student or loaded, path), {longlive.MARK: ""} if student else {}
         except HalationError as error:
             raise HalationError(f"{key}: {error}") from error
 

@@ -67,7 +67,7 @@ class BuiltRun:
         check_ranks_agree(identity, world)
         if resumption:
             resumption.check(identity, order, tells=world.rank == 0)
-        self.feed = feed = Feed(config, dataset, order, model, layout)
+        self.feed = feed = Feed(config, dataset, order, objective, layout)
         needs = config.model.data_needs()
         one_shape = (
             needs.condition == "classes"

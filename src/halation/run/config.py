@@ -3,7 +3,7 @@
 import pkgutil
 from typing import Any, Self
 
-from pydantic import Field, SerializationInfo, field_serializer, field_validator
+from pydantic import Field, SerializationInfo, field_serializer, field_validator, model_validator
 
 from halation.data.config import DataConfig
 from halation.errors import HalationError
@@ -91,6 +91,13 @@ class Config(Section):
         if isinstance(model, dict):
             model = {key: value for key, value in model.items() if key != TARGET and (key, value) != ("kind", None)}
         return family.model_validate(model)
+
+    @model_validator(mode="after")
+    def _distil(self) -> Self:
+        """The `model` section must say how to sample, since an export keeps no objective."""
+        if self.objective.get("kind") == "dmd":
+            vars(self)["model"] = self.model.distilled()
+        return self
 
     @field_serializer("model")
     def _name_family(self, model: ModelConfig, info: SerializationInfo) -> dict[str, Any]:

@@ -14,7 +14,17 @@ FORMAT_VERSION = 1
 RECORD_FILE = "halation.json"
 # These keys came after the format, and are left out at their defaults, so that earlier releases open what they can.
 _LATER_KEYS = {
-    "model": ("variant", "expert", "revision", "text_encoder", "image_encoder", "quantize", "offload", "chunk_tokens"),
+    "model": (
+        "variant",
+        "expert",
+        "revision",
+        "text_encoder",
+        "image_encoder",
+        "quantize",
+        "offload",
+        "chunk_tokens",
+        "causal",
+    ),
     "optimizer": ("kind",),
     "data": ("caption_prefix", "default_caption", "caption_column", "long_captions"),
 }

@@ -3,10 +3,11 @@
 import logging
 from collections.abc import Iterable
 from contextlib import ExitStack, nullcontext
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from halation.data.batches import Batches, Sharing
 from halation.data.cache import LatentCache
@@ -17,8 +18,11 @@ from halation.data.filling import Filled, fill_cache
 from halation.data.latents import BatchEncoder
 from halation.data.loading import Loader
 from halation.data.order import SampleOrder
+from halation.errors import HalationError
+from halation.geometry import TEMPORAL_FACTOR, Size
 from halation.models.conditions import Captioned, MakeRoom
 from halation.models.denoiser import Denoiser
+from halation.objectives.base import MODEL, Objective
 from halation.parallel.layout import Layout
 from halation.run.config import Config
 from halation.training.run_folder import RunFolder
@@ -32,9 +36,25 @@ def least_micro_batches(config: Config, dataset: Dataset, model: Denoiser, data_
     return config.trainer.grad_accum_iter
 
 
+def check_has_pixels(dataset: Dataset, objective: Objective) -> None:
+    if objective.reads_pixels and dataset.has_prompts:
+        raise HalationError(
+            "the data has a file of prompts alone, which serves only objective.kind=dmd, and that only if no first "
+            "frame is given; name a folder or a table of pictures or video"
+        )
+
+
+def _zeros(channels: int, factor: int, size: Size, frames: int) -> torch.Tensor:
+    return torch.zeros(channels, 1 + frames // TEMPORAL_FACTOR, size.height // factor, size.width // factor)
+
+
 class Feed:
-    def __init__(self, config: Config, dataset: Dataset, order: SampleOrder, model: Denoiser, layout: Layout) -> None:
-        data, parallel = config.data, config.parallel
+    def __init__(
+        self, config: Config, dataset: Dataset, order: SampleOrder, objective: Objective, layout: Layout
+    ) -> None:
+        check_has_pixels(dataset, objective)
+        data, parallel, model = config.data, config.parallel, objective.models[MODEL]
+        self._reads_pixels = objective.reads_pixels
         self._model, self._world, self._threads = model, layout.world, data.num_workers
         self._cache = LatentCache(Path(data.cache), model.tokenizer) if data.cache else None
         if self._cache:
@@ -47,8 +67,13 @@ class Feed:
             model.tokenizer, layout.sequence, parallel.vae_mode, parallel.vae_halo_latents, self._ends
         )
         costs, needed = settle_costs(dataset, model.cost, data.long_captions), self.encoder.frames_needed
+        blank = (
+            None
+            if self._reads_pixels
+            else partial(_zeros, model.tokenizer.latent_ch, model.tokenizer.spatial_compression_factor)
+        )
         loader = Loader(
-            dataset, order.training, self._cache, model.sound_format, needed, costs, model.chances, self._ends
+            dataset, order.training, self._cache, model.sound_format, needed, costs, model.chances, self._ends, blank
         )
         accumulation = least_micro_batches(config, dataset, model, layout.data_ranks)
         sharing = Sharing(costs, model.token_budget, accumulation, layout.data_rank, layout.data_ranks, layout.sequence)
@@ -60,11 +85,12 @@ class Feed:
         folder = self._cache.folder if self._cache else run.path
         with ExitStack() as stack:
             keep_room = cache(lambda: stack.enter_context(make_room()))  # The network is read again only once.
-            for name, embeddings in (each for model in models for each in model.embeddings.items()):
+            for model, name, embeddings in ((x, *each) for x in models for each in x.embeddings.items()):
                 if self._cache and world.rank == 0:
                     self._cache.prepare()
                 captions = (Captioned(each.name, text) for each in dataset.samples for text in each.record.captions)
-                embeddings.prepare(captions, folder / name, world, lambda: nullcontext(keep_room()))
+                texts = (Captioned(each.name, text) for each in captions for text in model.texts_of(*each))
+                embeddings.prepare(texts, folder / name, world, lambda: nullcontext(keep_room()))
             if ends and ends.encoder and self._is_fixed:
                 self._report("Image features", ends.fill_features(folder, dataset, world, self._threads, keep_room))
         if ends and ends.encoder and not self._is_fixed:
@@ -72,7 +98,7 @@ class Feed:
                 message = "Random windows and crops cannot be cached, so the image encoder stays loaded (%.1f GiB)."
                 log.warning(message, ends.encoder.weight_bytes() / 2**30)
             ends.encoder.load()
-        if self._cache:
+        if self._cache and self._reads_pixels:
             tokenizer = self._model.tokenizer
             filled = fill_cache(self._cache, dataset, tokenizer, world, threads=self._threads, check_values=False)
             self._report("Latent cache", filled)

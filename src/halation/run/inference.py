@@ -1,11 +1,11 @@
 """A trained model for a user's program, with the options of `halation sample`."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,9 +14,22 @@ from halation.data.pixels import to_frames
 from halation.device_memory import release_cached
 from halation.errors import HalationError
 from halation.models import Denoiser
+from halation.models.causal.stream import BlockStream, Prompts
 from halation.run.sample_options import PathLike, SampleOptions, Samples
 from halation.run.saved import Saved, open_saved
 from halation.sections import suggest
+
+Answer = TypeVar("Answer")
+
+
+class FrameStream(Iterator[np.ndarray]):
+    """It yields each block as uint8 [T,H,W,3]."""
+
+    def __init__(self, blocks: BlockStream) -> None:
+        self._blocks, self.switch = blocks, blocks.switch
+
+    def __next__(self) -> np.ndarray:
+        return to_frames(next(self._blocks))
 
 
 class TrainedModel:
@@ -43,30 +56,43 @@ class TrainedModel:
 
     def samples(self, prompt: str | Sequence[str] | None = None, **options: Any) -> Samples:
         """Yield each sample's name, and its pixels, sound and actions. Its noise depends on the seed and its number."""
-        known = [field.name for field in fields(SampleOptions)]
-        if unknown := [name for name in options if name not in known]:
-            meant = suggest(unknown[0], ["num_steps"] if unknown[0] == "steps" else known)  # `step` is spelt closer.
-            raise HalationError(f"{unknown[0]} is not an option of sampling; {meant}")
-        asked = SampleOptions(prompt=prompt, **options)
+        asked = _options(prompt, options)
+        return self._answer(asked, asked.samples_of)
+
+    def stream(self, prompt: Prompts, **options: Any) -> FrameStream:
+        """Yield one clip of a causal model a block at a time. `prompt` may be `{first frame: prompt}`."""
+        if (asked := _options(None, options)).num not in (None, 1):
+            raise HalationError("a stream is one clip; leave out num, and give each stream a seed of its own")
+        return FrameStream(next(self._answer(asked, partial(asked.streams_of, prompts=[prompt])))[1])
+
+    def _answer(self, asked: SampleOptions, begin: Callable[[Denoiser, Saved], Answer]) -> Answer:
         saved = self._saved if asked.step in (None, self.step) else self._open_step(asked.step)
         asked.check(saved)
         strength = self._strength if asked.lora_strength is None else asked.lora_strength
         if self._held == (saved.step, strength):
-            return asked.samples_of(self.denoiser, saved)
+            return begin(self.denoiser, saved)
         if self._held:
             device, self._held = self.denoiser.device, None
             del self.denoiser
             release_cached(device)
-        self.denoiser, samples = load_for(asked, saved, lora_strength=strength, **self._loading)
+        self.denoiser, answer = load_for(begin, saved, lora_strength=strength, **self._loading)
         self._held = saved.step, strength
-        return samples
+        return answer
 
 
-def load_for(asked: SampleOptions, saved: Saved, **loading: Any) -> tuple[Denoiser, Samples]:
-    """Load the weights only once the request has been found sound and its prompts are embedded."""
-    samples: list[Samples] = []
-    model = saved.load(before_weights=lambda model: samples.append(asked.samples_of(model, saved)), **loading)
-    return model, samples.pop()
+def _options(prompt: str | Sequence[str] | None, options: dict[str, Any]) -> SampleOptions:
+    known = [field.name for field in fields(SampleOptions)]
+    if unknown := [name for name in options if name not in known]:
+        meant = suggest(unknown[0], ["num_steps"] if unknown[0] == "steps" else known)  # `step` is spelt closer.
+        raise HalationError(f"{unknown[0]} is not an option of sampling; {meant}")
+    return SampleOptions(prompt=prompt, **options)
+
+
+def load_for(begin: Callable[[Denoiser, Saved], Answer], saved: Saved, **loading: Any) -> tuple[Denoiser, Answer]:
+    """Load the weights only once `begin` has found the request sound and has embedded its prompts."""
+    answers: list[Answer] = []
+    model = saved.load(before_weights=lambda model: answers.append(begin(model, saved)), **loading)
+    return model, answers.pop()
 
 
 def load(

@@ -8,15 +8,18 @@ import torch
 from halation.data.batch import DataFacts
 from halation.devices import NO_GROUPED_KERNEL, computes_in, default_device, loops_over_experts, resolve_dtype
 from halation.errors import HalationError
+from halation.models.causal.model import BlockCausalModel
 from halation.models.denoiser import Denoiser
 from halation.objectives import FlowMatching, Objective
 from halation.objectives.base import MODEL
+from halation.objectives.dmd import DMD
+from halation.objectives.teacher_forcing import TeacherForcing
 from halation.run.config import Config
 from halation.run.importing import TARGET, construct, import_class
 from halation.sections import suggest
 from halation.tokenizer import WanTokenizer, load_tokenizer
 
-OBJECTIVES: dict[str, type[Objective]] = {"flow_matching": FlowMatching}
+OBJECTIVES: dict[str, type[Objective]] = {"flow_matching": FlowMatching, "teacher_forcing": TeacherForcing, "dmd": DMD}
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +56,8 @@ def choose_objective(config: Config) -> tuple[type[Objective], dict[str, Any]]:
 def build_objective(config: Config, model: Denoiser) -> Objective:
     if type(config.model).__module__ == "__main__":
         log.warning("No other program can open this run, as its model's class is in __main__; move it to a module.")
+    if isinstance(model, BlockCausalModel) and choose_objective(config)[0] is FlowMatching:
+        raise HalationError("model.causal is set, so set objective.kind to teacher_forcing or dmd")
     objective = construct("objective", *choose_objective(config), model)
     if getattr(objective, "models", {}).get(MODEL) is not model:
         raise HalationError(f"objective: {type(objective).__name__} must call super().__init__(model)")

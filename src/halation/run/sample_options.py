@@ -17,7 +17,8 @@ from halation.errors import HalationError, Solver, check_range, check_sampler
 from halation.geometry import Size, check_frames, parse_size, trim_frames
 from halation.media import read_clip
 from halation.models import ClassConditionedModel, Denoiser, TextConditionedModel
-from halation.models.parking import making_room
+from halation.models.causal.model import BlockCausalModel
+from halation.models.causal.stream import BlockStream, Prompts
 from halation.models.tasks import TASKS, check_limits
 from halation.models.text_conditioned import Generated
 from halation.run.saved import Saved
@@ -25,6 +26,7 @@ from halation.terminal import progress
 
 PathLike = str | os.PathLike[str]
 Samples = Iterator[tuple[str, Generated]]
+Streams = Iterator[tuple[str, BlockStream]]
 
 _FOR_TEXT = ("prompt", "negative_prompt", "task", "input", "last_frame", "actions", "size", "frames", "fps")
 _FROM_ENDS = "first_last_frame_to_video"
@@ -73,21 +75,43 @@ class SampleOptions:
         if self.num is not None and not 1 <= self.num <= _MAX_NUM:
             raise HalationError(f"--num must be 1 or more, and at most {_MAX_NUM:,}, not {self.num}")
         check_sampler(self.num_steps, self.cfg_scale, self.seed, self.solver, self.negative_prompt)
-        check_limits(self.parsed_size, self.frames, self.fps)
+        check_limits(self.parsed_size, self.frames, self.fps, saved.config.model.most_frames())
         saved.check_strength(self.lora_strength)
 
     def samples_of(self, model: Denoiser, saved: Saved) -> Samples:
         """Check the rest, read the files and embed the prompts. Only the first sample needs the model's weights."""
-        if self.compile_tokenizer and not model.tokenizer.compile_arguments:
-            model.tokenizer.compile()
-        given = {name: getattr(self, name) for name in ("num_steps", "cfg_scale", "negative_prompt", "solver")}
-        sampler: dict[str, Any] = {} if model.recipe else {"num_steps": _NUM_STEPS, "cfg_scale": saved.cfg_scale}
-        sampler |= {name: value for name, value in given.items() if value is not None}
+        sampler = self._sampler(model, saved)
         if isinstance(model, ClassConditionedModel):
             return _from_classes(model, self, sampler)
         if isinstance(model, TextConditionedModel):
             return _from_text(model, self, sampler)
         raise HalationError("only a ClassConditionedModel or a TextConditionedModel can be sampled")
+
+    def streams_of(self, model: Denoiser, saved: Saved, prompts: Sequence[Prompts] = ()) -> Streams:
+        """Do the same for a causal model's clips, whose blocks are made as they are asked for."""
+        if not isinstance(model, BlockCausalModel):
+            raise HalationError("only a model that was trained with model.causal can stream; use generate()")
+        prompts = prompts or self.prompts
+        task, arguments = _text_arguments(model, self, self._sampler(model, saved), bool(prompts))
+        for prompt in prompts:
+            BlockStream.start(model, task, prompt, **arguments)
+        model.embed_expected()
+        return (
+            (name, BlockStream.start(model, task, x, **arguments, seed=seed)) for name, x, seed in self.named(prompts)
+        )
+
+    def named(self, prompts: Sequence[Any]) -> Iterator[tuple[str, Any, int]]:
+        """Yield each sample's name, prompt and seed."""
+        for place, prompt in enumerate(prompts):
+            for k in range(self.num or 1):
+                yield f"{place}_{k}" if len(prompts) > 1 else str(k), prompt, derive_seed(self.seed, k)
+
+    def _sampler(self, model: Denoiser, saved: Saved) -> dict[str, Any]:
+        if self.compile_tokenizer and not model.tokenizer.compile_arguments:
+            model.tokenizer.compile()
+        given = {name: getattr(self, name) for name in ("num_steps", "cfg_scale", "negative_prompt", "solver")}
+        sampler: dict[str, Any] = {} if model.recipe else {"num_steps": _NUM_STEPS, "cfg_scale": saved.cfg_scale}
+        return sampler | {name: value for name, value in given.items() if value is not None}
 
 
 def _flag(name: str) -> str:
@@ -119,11 +143,33 @@ def _from_classes(model: ClassConditionedModel, asked: SampleOptions, sampler: d
 
 
 def _from_text(model: TextConditionedModel, asked: SampleOptions, sampler: dict[str, Any]) -> Samples:
-    if not asked.prompts and model.needs_prompt:
+    task, arguments = _text_arguments(model, asked, sampler, bool(asked.prompts))
+    prompts = asked.prompts or [""]
+    for prompt in prompts:
+        model.resolve(task, prompt, **arguments)
+        model.expect_prompt("the prompt", prompt)
+    if asked.negative_prompt:
+        model.expect_prompt("the negative prompt", asked.negative_prompt)
+    model.embed_expected()
+
+    def samples() -> Samples:
+        with progress("Sampling", len(prompts) * (asked.num or 1)) as advance:
+            for name, prompt, seed in asked.named(prompts):
+                yield name, model.generate(task, prompt, **arguments, seed=seed)
+                advance()
+
+    return samples()
+
+
+def _text_arguments(
+    model: TextConditionedModel, asked: SampleOptions, sampler: dict[str, Any], has_prompt: bool
+) -> tuple[str, dict[str, Any]]:
+    """Return the task, and the keywords of `generate`."""
+    if not has_prompt and model.needs_prompt:
         raise HalationError('this model makes video and pictures from text; add --prompt "..."')
     task, size = _task(asked, model), asked.parsed_size or model.facts.size
     pixels = _read_pixels(asked, task, size, model) if asked.input else None
-    arguments: dict[str, Any] = {
+    return task, {
         **sampler,
         "size": size,
         "frames": asked.frames if pixels is None or task != "inverse_dynamics" else pixels.shape[1],
@@ -132,27 +178,6 @@ def _from_text(model: TextConditionedModel, asked: SampleOptions, sampler: dict[
         "last_frame": _read_last_frame(Path(asked.last_frame), size) if asked.last_frame else None,
         "actions": _read_actions(Path(asked.actions)).to(model.device) if asked.actions else None,
     }
-    prompts, num = asked.prompts or [""], asked.num or 1
-    for prompt in prompts:
-        model.resolve(task, prompt, **arguments)
-        model.expect_prompt("the prompt", prompt)
-    if asked.negative_prompt:
-        model.expect_prompt("the negative prompt", asked.negative_prompt)
-    has_weights = not next(model.parameters()).is_meta
-    for embeddings in model.embeddings.values():
-        if embeddings.needs_encoder():
-            with making_room(model, embeddings.encoder.weight_bytes() if has_weights else 0):
-                embeddings.hold_expected()
-
-    def samples() -> Samples:
-        with progress("Sampling", len(prompts) * num) as advance:
-            for place, prompt in enumerate(prompts):
-                for k in range(num):
-                    name = f"{place}_{k}" if len(prompts) > 1 else str(k)
-                    yield name, model.generate(task, prompt, **arguments, seed=derive_seed(asked.seed, k))
-                    advance()
-
-    return samples()
 
 
 def _task(asked: SampleOptions, model: TextConditionedModel) -> str:

@@ -67,6 +67,16 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
+    return as_weights(read_pickled(path), path)
+
+
+def as_weights(loaded: Any, path: Path) -> dict[str, Tensor]:
+    if not isinstance(loaded, dict) or not all(isinstance(value, Tensor) for value in loaded.values()):
+        raise HalationError(f"{path} does not map names to tensors, as a model's weights do")
+    return loaded
+
+
+def read_pickled(path: Path) -> Any:
     """The file is mapped, not copied into memory, unless it has PyTorch's format from before zip archives."""
     try:
         with path.open("rb") as file:
@@ -74,15 +84,11 @@ def read_weights(path: Path) -> dict[str, Tensor]:
         if start.startswith(b"version https://git-lfs"):
             raise HalationError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
         if start[8:9] == b"{":  # Safetensors' header follows its 8-byte length.
-            weights = load_file(path)
-        else:
-            weights = torch.load(path, map_location="cpu", weights_only=True, mmap=start.startswith(b"PK"))
+            return load_file(path)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=start.startswith(b"PK"))
     except HalationError:
         raise
     except pickle.UnpicklingError as error:
         raise HalationError(f"{path} is not a file of tensors alone, and pickled code is never run") from error
     except (OSError, RuntimeError, EOFError, LookupError, ValueError, SafetensorError) as error:
         raise HalationError(f"cannot read {path}, which may be cut off or damaged: {error}") from error
-    if not isinstance(weights, dict) or not all(isinstance(value, Tensor) for value in weights.values()):
-        raise HalationError(f"{path} does not map names to tensors, as a model's weights do")
-    return weights

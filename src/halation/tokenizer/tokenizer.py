@@ -149,7 +149,7 @@ class WanTokenizer:
         target = torch.empty(len(source), *shape, dtype=self.compute_dtype if raw else self.dtype, device=self.device)
         sizes = self.choose_sizes(size, frames, decoding=decoding)
         longest = (chunk_frames or sizes.chunk_frames) // (TEMPORAL_FACTOR if decoding else 1)
-        step = partial(self._decode_step if decoding else self.encode_step, raw=raw)
+        step = partial(self.decode_step if decoding else self.encode_step, raw=raw)
         lengths, flops = chunk_lengths(source.shape[2], longest), 0
         with self.running(size, sizes) as plan:
             for clips, results in zip(source.split(sizes.clips), target.split(sizes.clips), strict=True):
@@ -211,7 +211,7 @@ class WanTokenizer:
         done = self.vae.encode_step(pixels.to(self.device, self.compute_dtype), state, plan)
         return done if raw else done._replace(output=(done.output[:, : self.latent_ch] - self._mean) / self._std)
 
-    def _decode_step(self, latents: Tensor, state: State | None, plan: ChunkPlan, raw: bool) -> Stepped:
+    def decode_step(self, latents: Tensor, state: State | None, plan: ChunkPlan, raw: bool = False) -> Stepped:
         latents = latents if raw else latents.to(self.device) * self._std + self._mean
         return self.vae.decode_step(latents.to(self.device, self.compute_dtype), state, plan)
 

@@ -29,6 +29,7 @@ _IMPLIED: dict[str, Any] = {  # by the identity of a checkpoint from before thes
     "model.variant": None,
     "model.expert": "both",
     "model.quantize": None,
+    "model.causal": None,
     "optimizer.kind": "adamw",
 }
 

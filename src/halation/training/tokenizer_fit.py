@@ -19,8 +19,13 @@ from halation.transfers import to_device
 
 _KL_WEIGHT = 1e-3
 _FIRST_LOG_VARIANCE = -5.0  # At 0 the posterior's noise would drown the first steps' latents.
-_STILLS_SHARE = 0.75  # of the steps; after them, every other step may be of video
 _STATISTICS_BATCHES = 32
+
+Stills = Callable[[int, int], bool]  # whether a step, of so many, takes single frames
+
+
+def mostly_stills(step: int, steps: int) -> bool:
+    return step <= 0.75 * steps or step % 2 == 1
 
 
 class Measured(NamedTuple):
@@ -50,7 +55,7 @@ def new_vae(shape: VAEShape) -> WanVAE:
     return vae.channels_last()
 
 
-def fit(vae: WanVAE, draw: Callable[[bool], Tensor], steps: int, lr: float) -> None:
+def fit(vae: WanVAE, draw: Callable[[bool], Tensor], steps: int, lr: float, stills: Stills = mostly_stills) -> None:
     """Minimise the squared and absolute errors of the pixels, with a light KL term that keeps the latents smooth.
 
     `draw(stills)` gives a batch. Stills come first: they cost a third as much, and each frame is a different picture.
@@ -61,7 +66,7 @@ def fit(vae: WanVAE, draw: Callable[[bool], Tensor], steps: int, lr: float) -> N
     optimizer = Optimizer(vae, schedule)
     with progress("Fitting the tokenizer", steps) as advance, without_tf32(vae.quant_conv.weight.device):
         for step in range(1, steps + 1):
-            pixels = draw(step <= _STILLS_SHARE * steps or step % 2 == 1)
+            pixels = draw(stills(step, steps))
             mean, log_variance = _whole(vae.encode_step, pixels).chunk(2, dim=1)
             log_variance = log_variance.clamp(-30, 20)
             noise = to_device(torch.randn_like(mean, device="cpu"), mean.device)  # A seed then fits alike anywhere.

@@ -11,6 +11,7 @@ from halation.data.readers.lerobot import RobotConfig, read_lerobot
 from halation.data.readers.lerobot_meta import is_lerobot
 from halation.data.readers.manifests import read_manifests, read_named_manifest
 from halation.data.readers.masks import set_masks_apart
+from halation.data.readers.prompts import read_prompts
 from halation.data.readers.rows import Table, is_table
 from halation.data.readers.sidecars import TEXT_SUFFIXES, find_sidecars
 from halation.data.readers.walk import is_document, is_named_as_media, list_files, suffix, top_folder
@@ -65,6 +66,8 @@ def _read(path: Path, robot: RobotConfig | None, for_classes: bool, reading: Rea
         raise HalationError(f"{path} lists datasets, and one is needed here; name one of them, or make this data.path")
     if is_table(path.name):
         return read_named_manifest(path, reading)
+    if suffix(path.name) == ".txt":
+        return read_prompts(path, reading)
     if is_webdataset([path.name]):
         return read_webdataset(path.parent, [path.name], reading)
     return read_file(path, reading)

@@ -14,6 +14,9 @@ from torch import Tensor
 from halation.errors import HalationError, check_format, first_few
 from halation.models.wan.experts import HIGH, LOW
 from halation.models.wan.names import to_wan
+from halation.pretrained.longlive import student_in
+from halation.pretrained.single_file import PICKLED
+from halation.tokenizer.sources import as_weights, read_pickled
 
 FORMAT_VERSION = 1
 EXPERTS = {HIGH: "high_noise", LOW: "low_noise"}
@@ -40,19 +43,28 @@ def comfyui_file(layers: Mapping[str, LowRank], expert: str | None) -> tuple[dic
     return tensors, {_VERSION_KEY: str(FORMAT_VERSION)} | ({_EXPERT_KEY: expert} if expert else {})
 
 
+def _open_safetensors(path: Path) -> Any:
+    try:
+        return safe_open(path, "pt")
+    except (OSError, SafetensorError) as error:
+        raise HalationError(
+            f"{path} is cut off, damaged or not in safetensors format ({error}); copy or download it again"
+        ) from error
+
+
 class AdapterFile:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, longlive_scale: float = 1.0) -> None:
+        """LongLive's checkpoints record no alpha, so the caller gives their scale."""
+        self.path, self._plain_scale = path, 1.0
         if not path.is_file():
             fault = "is a folder" if path.is_dir() else "does not exist"
             raise HalationError(f"{path} {fault}; name an adapter's .safetensors file")
-        try:
-            self._file = safe_open(path, "pt")
-        except (OSError, SafetensorError) as error:
-            raise HalationError(
-                f"{path} is cut off, damaged or not in safetensors format ({error}); copy or download it again"
-            ) from error
-        self._metadata: dict[str, str] = self._file.metadata() or {}
+        if path.suffix.lower() in PICKLED and (student := student_in(read_pickled(path))):
+            tensors, self._metadata, self._plain_scale = as_weights(student, path), dict[str, str](), longlive_scale
+            self._keys, self._read = list(tensors), tensors.__getitem__
+        else:
+            file = _open_safetensors(path)
+            self._keys, self._read, self._metadata = file.keys(), file.get_tensor, file.metadata() or {}
         version = self._metadata.get(_VERSION_KEY, "1")
         check_format(int(version) if version.isdecimal() else version, FORMAT_VERSION, path)
 
@@ -78,7 +90,7 @@ class AdapterFile:
 
     def _parsed_keys(self) -> dict[str, tuple[str, str]]:
         """Return each key's layer, as the file spells it, and its role."""
-        bare = {key: key[prefix.end() :] if (prefix := _PREFIX.match(key)) else key for key in list(self._file.keys())}
+        bare = {key: key[prefix.end() :] if (prefix := _PREFIX.match(key)) else key for key in self._keys}
         parsed = {key: (m[1], _ROLES[m[2] or m[3]]) for key, name in bare.items() if (m := _PART.fullmatch(name))}
         if "patch_embedding.weight" in bare.values():
             raise HalationError(f"{self.path} is a whole model, not an adapter; name it as model.pretrained")
@@ -92,7 +104,7 @@ class AdapterFile:
         return parsed
 
     def _pair(self, layer: str, keys: dict[str, str], settings: dict[str, Any]) -> LowRank:
-        parts, key = {role: self._file.get_tensor(key).float() for role, key in keys.items()}, min(keys.values())
+        parts, key = {role: self._read(key).float() for role, key in keys.items()}, min(keys.values())
         down, up, alpha = parts.get("down"), parts.get("up"), parts.get("alpha")
         if down is None or up is None:
             raise HalationError(f"{self.path} has {key} without both matrices of its layer; copy or download it again")
@@ -118,6 +130,10 @@ class AdapterFile:
             patterns = (settings.get("alpha_pattern") or {}).items()
             matches = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(?:.*\.)?(?:{pattern})", layer))
             alpha = next(matches, settings.get("lora_alpha"))
-            return 1.0 if alpha is None else alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
+            return (
+                self._plain_scale
+                if alpha is None
+                else alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
+            )
         except (TypeError, AttributeError, re.error) as error:
             raise HalationError(f"{self.path} has metadata whose alpha cannot be read: {error}") from error

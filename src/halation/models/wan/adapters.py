@@ -37,7 +37,7 @@ def _file_for(config: "WanConfig", component: str) -> AdapterFile:
     trains_both = has_experts and config.expert == "both"
     if len(paths) == 2 and not trains_both:
         raise HalationError("it lists two files, and the run trains one transformer; name that one's file alone")
-    file = AdapterFile(Path(paths[-1 if component == LOW else 0]).expanduser())
+    file = AdapterFile(Path(paths[-1 if component == LOW else 0]).expanduser(), config.lora.scale)
     if has_experts and file.expert not in (None, EXPERTS[component]):
         remedy = "list two files, high noise first and then low" if trains_both else "check model.expert"
         raise HalationError(f"{file.path} is for the {file.expert} expert, not the {EXPERTS[component]} one; {remedy}")

@@ -18,6 +18,8 @@ from halation.models.wan.passes import WanPasses, normalise
 from halation.models.wan.projection import add_projection, gelu, project
 from halation.parallel.sequence import SequenceGroup
 
+See = Callable[[Tensor, Sequence[Tensor]], Tensor]  # attends from the queries to the keys and values of the context
+
 
 class KeptKeys:
     """The blocks' keys and values of a text and its pictures, which are the same in all steps of a sample."""
@@ -58,7 +60,7 @@ class WanBlock(SelfCheckpointing):
         self.passes = WanPasses().compiled(**options)
 
     def forward(self, x: Tensor, shared: BlockInputs) -> Tensor:
-        """x is [B, own tokens, width]."""
+        """x is [B, own tokens, width]. A subclass may give both halves other types."""
         mode = self.mode if torch.is_grad_enabled() else "none"
         if mode != "attention":
             return checkpointed(self._whole, mode, sums_in_place=True)(x, shared)
@@ -70,20 +72,27 @@ class WanBlock(SelfCheckpointing):
         return self._second_half(x, self._first_half(x, shared), shared)
 
     def _first_half(self, x: Tensor, shared: BlockInputs) -> Tensor:
-        sequence, by_token = shared.sequence, self._by_token(self._before_attention, shared, x, shared.turns)
-        heads = [each.unflatten(2, (self.attn1.heads, -1)) for each in by_token]
-        del by_token
-        if not sequence.group:
-            return _attend(*heads).flatten(2)
+        return self._merged(attend(*self._heads(self._before_attention, x, shared)), shared)
+
+    def _heads(self, work: Callable[..., list[Tensor]], x: Tensor, shared: BlockInputs) -> list[Tensor]:
+        """Return what `work` projects, each as [B, all tokens, own heads, features]."""
+        heads = [each.unflatten(2, (self.attn1.heads, -1)) for each in self._by_token(work, shared, x, shared.turns)]
+        if not (sequence := shared.sequence).group:
+            return heads
         # The exchange takes [tokens, heads, B, features].
-        heads = [sequence.to_heads(each.permute(1, 2, 0, 3), shared.total).permute(2, 0, 1, 3) for each in heads]
-        return sequence.to_tokens(_attend(*heads).permute(1, 2, 0, 3)).permute(2, 0, 1, 3).flatten(2)
+        return [sequence.to_heads(each.permute(1, 2, 0, 3), shared.total).permute(2, 0, 1, 3) for each in heads]
+
+    def _merged(self, mixed: Tensor, shared: BlockInputs) -> Tensor:
+        """Undo `_heads`."""
+        if not shared.sequence.group:
+            return mixed.flatten(2)
+        return shared.sequence.to_tokens(mixed.permute(1, 2, 0, 3)).permute(2, 0, 1, 3).flatten(2)
 
     def _second_half(self, x: Tensor, mixed: Tensor, shared: BlockInputs) -> Tensor:
         kept = shared.kept.by_block if shared.kept else {}
         if id(self) not in kept:
             kept[id(self)] = self._context_heads(shared.text, shared.pictures)
-        work = partial(self._after_attention, shared.log_weights)
+        work = partial(self._after_attention, partial(attend_to_context, shared.log_weights))
         return self._by_token(work, shared, x, mixed, context=kept[id(self)])[0]
 
     def _by_token(
@@ -120,31 +129,37 @@ class WanBlock(SelfCheckpointing):
         own, passes = self.attn1, self.passes
         x = passes.modulate(x, 1 + modulation(1), modulation(0), self.eps)
         query = passes.rotate(project(own.to_q, x), own.norm_q.weight, self.eps, turns)
-        key = passes.rotate(project(own.to_k, x), own.norm_k.weight, self.eps, turns)
-        return [query, key, project(own.to_v, x)]
+        return [query, *self._key_and_value(x, turns)]
+
+    def _key_and_value(self, x: Tensor, turns: Tensor) -> list[Tensor]:
+        own = self.attn1
+        return [self.passes.rotate(project(own.to_k, x), own.norm_k.weight, self.eps, turns), project(own.to_v, x)]
 
     def _after_attention(
-        self, log_weights: Tensor | None, modulation: Callable[[int], Tensor], x: Tensor, mixed: Tensor, *keys: Tensor
+        self, see: See, modulation: Callable[[int], Tensor], x: Tensor, mixed: Tensor, *keys: Tensor
     ) -> list[Tensor]:
         passes, (widen, _, narrow) = self.passes, self.ffn.net
         x = passes.add_gated(x, project(self.attn1.to_out[0], mixed), modulation(2))
-        x = x + self._attend_to_context(x, log_weights, keys)
+        x = x + self._attend_to_context(x, see, keys)
         inner = gelu(project(widen.proj, passes.modulate(x, 1 + modulation(4), modulation(3), self.eps)))
         # A chunk has gradients only when it runs again, in the backward pass.
         is_read = not (self.chunk_tokens and torch.is_grad_enabled())
         return [add_projection(x, narrow, inner, modulation(5), passes.add_gated, is_read)]
 
-    def _attend_to_context(self, x: Tensor, log_weights: Tensor | None, keys: Sequence[Tensor]) -> Tensor:
+    def _attend_to_context(self, x: Tensor, see: See, keys: Sequence[Tensor]) -> Tensor:
         cross, norm = self.attn2, self.norm2
         if not isinstance(norm, nn.Identity):
             x = self.passes.modulate(x, norm.weight.float()[None, None], norm.bias.float()[None, None], self.eps)
         query = self.passes.normalise(project(cross.to_q, x), cross.norm_q.weight, self.eps)
-        query = query.unflatten(2, (cross.heads, -1))
-        seen = _attend(query, keys[0], keys[1], log_weights)
-        return project(cross.to_out[0], (seen + _attend(query, *keys[2:]) if keys[2:] else seen).flatten(2))
+        return project(cross.to_out[0], see(query.unflatten(2, (cross.heads, -1)), keys).flatten(2))
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, log_weights: Tensor | None = None) -> Tensor:
+def attend_to_context(log_weights: Tensor | None, query: Tensor, keys: Sequence[Tensor]) -> Tensor:
+    seen = attend(query, keys[0], keys[1], log_weights)
+    return seen + attend(query, *keys[2:]) if keys[2:] else seen
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, log_weights: Tensor | None = None) -> Tensor:
     """The first three are [B, tokens, heads, features]."""
     query, key, value = (each.transpose(1, 2) for each in (query, key, value))
     return F.scaled_dot_product_attention(query, key, value, log_weights).transpose(1, 2)

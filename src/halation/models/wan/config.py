@@ -10,8 +10,11 @@ from pydantic import Field, PositiveInt, field_validator, model_validator
 from halation.data.batch import DataFacts
 from halation.errors import HalationError
 from halation.hub import at_revision, is_repository, resolve_commit
+from halation.models.causal.config import DISTILLED_STEPS, CausalConfig
 from halation.models.config import DataNeeds, EarlierRun, FineTuneConfig
 from halation.models.starter import Starter
+from halation.models.tasks import MAX_FRAMES, MAX_STREAMED_FRAMES
+from halation.models.wan.causal.model import CausalWanModel
 from halation.models.wan.cleaning import telling_captions, used_ftfy
 from halation.models.wan.experts import HIGH, LOW
 from halation.models.wan.export import WanExporter
@@ -53,6 +56,7 @@ class WanConfig(FineTuneConfig):
     caption_dropout: float = Field(default=0.1, ge=0, lt=1)
     image_to_video: float | None = Field(default=None, ge=0, le=1)  # the share of clips whose first frame is given
     token_budget: PositiveInt | None = 32768  # holds 81 frames at 832x480
+    causal: CausalConfig | None = None
     _file_expert: str = "both"  # A copy that is made for the other expert must not take a lone file for that one.
 
     def model_post_init(self, context: Any) -> None:
@@ -76,7 +80,15 @@ class WanConfig(FineTuneConfig):
         return count_end_frames(self.open_pipeline())
 
     def build(self, facts: DataFacts, tokenizer: WanTokenizer, precision: torch.dtype) -> WanModel:
-        return WanModel(self, facts, tokenizer, precision)
+        return (CausalWanModel if self.causal else WanModel)(self, facts, tokenizer, precision)
+
+    def distilled(self) -> Self:
+        if not self.causal or self.causal.distilled_steps:
+            return self
+        return self.model_copy(update={"causal": self.causal.model_copy(update={"distilled_steps": DISTILLED_STEPS})})
+
+    def most_frames(self) -> int:
+        return MAX_STREAMED_FRAMES if self.causal and self.causal.window_frames else MAX_FRAMES
 
     def open_pipeline(self) -> WanFiles:
         return WanFiles(
@@ -128,7 +140,8 @@ class WanConfig(FineTuneConfig):
 
     def identity(self) -> dict[str, Any]:
         fixed = self.model_dump(include={"shift", "caption_dropout", "image_to_video", "expert", "quantize"})
-        return {"lora": self.lora.identity(), **fixed, "variant": self._recognised()}
+        causal = self.causal and self.causal.stated()
+        return {"lora": self.lora.identity(), **fixed, "variant": self._recognised(), "causal": causal}
 
     def base_identity(self) -> dict[str, Any]:
         """An expert counts if no checkpoint holds it. One that only sampling needs is not downloaded for this."""

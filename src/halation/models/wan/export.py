@@ -12,6 +12,7 @@ from halation.models.exporter import ADAPTER_FILE, ComfyUIFile, DiffusersLoader,
 from halation.models.tokens import Tokens
 from halation.models.wan.adapter_files import EXPERTS, AdapterFile, LowRank, comfyui_file
 from halation.models.wan.model import WanModel
+from halation.pretrained.pipeline import OWN_KEY
 
 _CLIP_TOKENS, _PROBES = 257, 16
 
@@ -37,8 +38,21 @@ class WanExporter(PipelineExporter):
         kept = {key: value for key, value in section.items() if key != "ftfy" or value}
         return super().portable_section(kept, adapter)
 
+    def transformer_config(self, base: dict[str, Any]) -> dict[str, Any]:
+        causal, plain = self.model.config.causal, {key: value for key, value in base.items() if key != OWN_KEY}
+        return plain | ({OWN_KEY: {"causal": causal.stated()}} if causal else {})
+
+    def gaps(self) -> list[str]:
+        if not (causal := self.model.config.causal):
+            return []
+        keys = ", ".join(f"`{key}={value}`" for key, value in causal.stated().items())
+        return [
+            f"The model is block-causal, with {keys}, in latent frames. diffusers and ComfyUI load its weights, but "
+            "attend both ways; sample it with Halation, or wrap the transformer in `halation.models.CausalWan`."
+        ]
+
     def notes(self) -> list[str]:
-        if not (variant := self.model.pipeline.variant):
+        if not (variant := self.model.pipeline.variant) or self.model.config.causal:
             return []
         recipe, trained = variant.recipe, [EXPERTS[name].replace("_", "-") for name in self.networks]
         low = f" (`guidance_scale_2={recipe.low_noise_cfg_scale:g}`)" if recipe.low_noise_cfg_scale else ""

@@ -2,9 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -23,13 +23,20 @@ from halation.models.offload import OffloadConfig
 from halation.models.text_conditioned import TextConditionedModel
 from halation.models.tokens import Inputs, Prediction, Tokens, patchify, unpatchify
 from halation.models.wan.adapters import starting_adapters
-from halation.models.wan.block import KeptKeys
+from halation.models.wan.block import KeptKeys, WanBlock
 from halation.models.wan.experts import HIGH, LOW, ExpertPair, noise_ranges
 from halation.models.wan.files import WanFiles
 from halation.models.wan.image_condition import ImageCondition, count_end_frames
-from halation.models.wan.network import TIMESTEPS, Call, build_transformer, default_shift, expert_boundary
+from halation.models.wan.network import (
+    TIMESTEPS,
+    Call,
+    build_transformer,
+    default_shift,
+    expert_boundary,
+    plain_forward,
+)
 from halation.models.wan.text_encoder import TEXT_TOKENS, TextEncoder
-from halation.models.wan.text_keys import keys_for
+from halation.models.wan.text_keys import KEY_MULTIPLE, keys_for
 from halation.models.wan.work import Lengths, Training, count_work
 from halation.parallel.sharding import on_all_ranks
 from halation.tokenizer import WanTokenizer
@@ -54,6 +61,10 @@ class WanModel(TextConditionedModel):
 
     patch_size = 2
     chances = 2  # The second decides whether the first frame is given.
+    block_class: type[WanBlock] = WanBlock
+    network_forward: Callable[..., Any] = staticmethod(plain_forward)
+    key_multiple = KEY_MULTIPLE
+    gives_any_first_frame = False  # whether it can learn to take one, although its weights were not made to
     config: "WanConfig"
     network: Any
     pipeline: WanFiles
@@ -61,7 +72,8 @@ class WanModel(TextConditionedModel):
     def __init__(self, config: "WanConfig", facts: DataFacts, tokenizer: WanTokenizer, precision: torch.dtype) -> None:
         files = config.open_pipeline()
         ranges = noise_ranges(config.expert, boundary := expert_boundary(files), files.source)
-        transformers = {name: build_transformer(files, name, tokenizer.device, config.chunk_tokens) for name in ranges}
+        parts = partial(self.block_class, chunk_tokens=config.chunk_tokens), self.network_forward
+        transformers = {name: build_transformer(files, name, tokenizer.device, *parts) for name in ranges}
         first, *others = transformers.values()
         super().__init__(config, facts, tokenizer, precision, ExpertPair(transformers) if others else first)
         self.transformers, self.sizes = transformers, first.config
@@ -76,7 +88,8 @@ class WanModel(TextConditionedModel):
         self._linears = [name for name, layer in layers if isinstance(layer, nn.Linear)]
         self._chosen: str | None = None  # by the sampler
         self._guests: dict[str, WanModel] = {}  # the expert that the run does not train, while a sample needs it
-        self._takes_first_frame = bool(files.index.get("expand_timesteps"))
+        is_made_to = bool(files.index.get("expand_timesteps"))
+        self._takes_first_frame = is_made_to or self.gives_any_first_frame
         self._image = ImageCondition(self, files) if count_end_frames(files) else None
         if self._image:
             if config.image_to_video is not None:
@@ -85,13 +98,17 @@ class WanModel(TextConditionedModel):
             self.tasks = ("image_to_video" if self.end_frames == 1 else "first_last_frame_to_video",)
         elif self._takes_first_frame:
             self.tasks = (*self.tasks, "image_to_video")
-        default = _DEFAULT_IMAGE_TO_VIDEO if self._takes_first_frame else 0
+        default = _DEFAULT_IMAGE_TO_VIDEO if is_made_to and not (config.causal and config.causal.distilled_steps) else 0
         self._image_to_video = default if config.image_to_video is None else config.image_to_video
         if self._image_to_video and not self._takes_first_frame:
             raise HalationError(
                 f"model.image_to_video={self._image_to_video} needs a model that takes a first frame, and "
                 f"{files.source} takes text alone; use Wan 2.2 TI2V-5B"
             )
+
+    @property
+    def trains_on_given_frames(self) -> bool:
+        return bool(self.end_frames or self._image_to_video)
 
     @property
     def block_stacks(self) -> Sequence[Sequence[nn.Module]]:
@@ -108,9 +125,10 @@ class WanModel(TextConditionedModel):
         for component, transformer in self.transformers.items():
             prefix, state = f"{component}." * (transformer is not self.network), transformer.state_dict()
             names = {plain_name(name): name for name in state if not is_adapter(name)}
-            stored = self.pipeline.weights_of(component)
-            stored.check_fit({plain: state[name].shape for plain, name in names.items()})
-            yield from ((prefix + name, stored[plain]) for plain, name in names.items())
+            if not self.base_owner:
+                stored = self.pipeline.weights_of(component)
+                stored.check_fit({plain: state[name].shape for plain, name in names.items()})
+                yield from ((prefix + name, stored[plain]) for plain, name in names.items())
             yield from ((prefix + name, x) for name, x in adapters.pop(component))
 
     def vocabulary(self) -> dict[str, int]:
@@ -122,14 +140,16 @@ class WanModel(TextConditionedModel):
         if self._image:
             condition = WanCondition(text, {}, False, *self._image(batch, latents))
             return Inputs.of_clips(latents, self.patch_size, condition, self.shift)
-        if self.is_sampling:
-            given = [task == "image_to_video" for task in batch["tasks"]]
-            may_be_given = any(given)
-        else:
-            drawn = zip(latents, rng.chances, strict=True)
-            given = [clip.shape[1] > 1 and chances[1] < self._image_to_video for clip, chances in drawn]
-            may_be_given = self._image_to_video > 0
+        given = self._given(batch, latents, rng)
+        may_be_given = any(given) if self.is_sampling else self._image_to_video > 0
         return Inputs.of_clips(latents, self.patch_size, WanCondition(text, {}, may_be_given), self.shift, given)
+
+    def _given(self, batch: Batch, latents: Clips, rng: SampleRNG) -> list[bool]:
+        """Return whether each clip's first latent frame stays clean."""
+        if self.is_sampling:
+            return [task == "image_to_video" and not self._image for task in batch["tasks"]]
+        drawn = zip(latents, rng.chances, strict=True)
+        return [clip.shape[1] > 1 and chances[1] < self._image_to_video for clip, chances in drawn]
 
     def predict(self, inputs: Inputs, noisy: Tokens, sigma: Tensor) -> Prediction:
         component = self._chosen or list(self.transformers)[self.turn % len(self.transformers)]
@@ -165,14 +185,17 @@ class WanModel(TextConditionedModel):
         return on_all_ranks(fits, self.network, self.device)
 
     def _count(self, shape: torch.Size, keys: int, by_frame: bool, samples: int) -> Work:
-        config, trains, tokens = self.config, not self.is_frozen, math.prod(shape[1:]) // self.patch_size**2
+        tokens, timesteps = math.prod(shape[1:]) // self.patch_size**2, shape[1] if by_frame else 1
+        return self._work_of(Lengths(tokens, timesteps, keys, self._picture_tokens, tokens**2), samples)
+
+    def _work_of(self, lengths: Lengths, samples: int) -> Work:
+        config, trains = self.config, not self.is_frozen
         rank, depth = config.lora.rank or 0, self.sizes.num_layers
         modes = config.activation_checkpointing.by_block(depth) if trains else [MODES[0]] * depth
         # A backward pass through a frozen model can only be for the sake of its input.
         training = Training(
             trains and not rank, trains, not trains, rank, self._adapted, modes, bool(config.chunk_tokens)
         )
-        lengths = Lengths(tokens, shape[1] if by_frame else 1, keys, self._picture_tokens)
         return count_work(self.sizes, training, lengths, samples)
 
     @cached_property
@@ -186,7 +209,9 @@ class WanModel(TextConditionedModel):
         return self.end_frames * self.image_encoder.shape[0] if self.image_encoder else 0
 
     def _text_keys(self, name: str, caption: str) -> int:
-        return keys_for(len(self._text.token_ids(name, caption)) if self.can_tokenize else TEXT_TOKENS)
+        return keys_for(
+            len(self._text.token_ids(name, caption)) if self.can_tokenize else TEXT_TOKENS, self.key_multiple
+        )
 
     def _kept_keys(self, inputs: Inputs, component: str) -> KeptKeys | None:
         """A sample's steps share their inputs. Its experts follow one another, so only one's keys are held."""

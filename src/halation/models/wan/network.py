@@ -1,6 +1,7 @@
 """diffusers' transformer, built from a pipeline's config and given our blocks and forward pass."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from halation.errors import HalationError, first_line, require_extra
 from halation.models.tokens import unpatchify
-from halation.models.wan.block import BlockInputs, KeptKeys, WanBlock
+from halation.models.wan.block import BlockInputs, KeptKeys
 from halation.models.wan.files import WanFiles
 from halation.models.wan.passes import modulate
 from halation.models.wan.text_keys import log_weights
@@ -18,7 +19,7 @@ from halation.parallel.sequence import SequenceGroup
 from halation.pretrained.pipeline import KEY
 
 TIMESTEPS = 1000  # The network is told sigma times this.
-_PATCH = 2
+PATCH = 2
 
 
 class Call(NamedTuple):
@@ -36,7 +37,13 @@ class Velocity(NamedTuple):
     sample: Tensor  # [B,C,T,H,W]
 
 
-def build_transformer(pipeline: WanFiles, component: str, device: torch.device, chunk_tokens: int | None) -> Any:
+def build_transformer(
+    pipeline: WanFiles,
+    component: str,
+    device: torch.device,
+    block: Callable[[Any], nn.Module],
+    forward: Callable[..., Velocity],
+) -> Any:
     """Return a `WanTransformer3DModel` whose weights are on the meta device."""
     _check_supported(pipeline, component)
     require_extra("diffusers", "diffusers")
@@ -56,12 +63,12 @@ def build_transformer(pipeline: WanFiles, component: str, device: torch.device, 
     # Wan was trained with this part in float32, and diffusers samples with it so.
     embedder = network.condition_embedder.time_embedder
     embedder.forward = torch.autocast(device.type, enabled=False)(embedder.forward)
-    network.blocks = nn.ModuleList(WanBlock(layers, chunk_tokens) for layers in network.blocks)
-    network.forward = partial(apply_lora_scale("attention_kwargs")(_forward), network)
+    network.blocks = nn.ModuleList(map(block, network.blocks))
+    network.forward = partial(apply_lora_scale("attention_kwargs")(forward), network)
     return network
 
 
-def _forward(
+def plain_forward(
     network: Any,
     hidden_states: Tensor,
     timestep: Tensor,
@@ -80,8 +87,7 @@ def _forward(
     total, count = cos.shape[1], timesteps.numel() // len(clips)
     own = call.sequence.own(total)
     turns = torch.stack([cos[:, own, :, ::2], sin[:, own, :, ::2]], dim=4).float()
-    groups = torch.arange(own.start, own.stop, device=clips.device)[None] // (total // count)
-    x = network.patch_embedding(clips).flatten(2)[:, :, own].transpose(1, 2).contiguous()
+    groups, x = token_groups(own, total, count, clips.device), embed_patches(network, clips, own)
     embedded, time, text, pictures = network.condition_embedder(timesteps.flatten(), text, pictures, count)
     weights = log_weights(text.shape[1], x) if call.is_text_cut else None
     shared = BlockInputs(
@@ -89,11 +95,24 @@ def _forward(
     )
     for block in network.blocks:
         x = block(x, shared)
-    head = network.scale_shift_table[:, None].float() + embedded[:, :, None]
-    shift, scale = (head[:, groups[0]] if call.sequence.group and count > 1 else head).unbind(2)
+    return head(network, x, embedded, shared, clips.shape)
+
+
+def embed_patches(network: Any, clips: Tensor, own: slice) -> Tensor:
+    return network.patch_embedding(clips).flatten(2)[:, :, own].transpose(1, 2).contiguous()
+
+
+def token_groups(own: slice, total: int, count: int, device: torch.device) -> Tensor:
+    return torch.arange(own.start, own.stop, device=device)[None] // (total // count)
+
+
+def head(network: Any, x: Tensor, embedded: Tensor, shared: BlockInputs, shape: torch.Size) -> Velocity:
+    """`embedded` has the timesteps, [B, groups, width], and `shape` is that of the latents."""
+    table, own = network.scale_shift_table[:, None].float() + embedded[:, :, None], shared.sequence.own(shared.total)
+    shift, scale = (table[:, shared.groups[0]] if shared.sequence.group and table.shape[1] > 1 else table).unbind(2)
     x = network.proj_out(modulate(x, 1 + scale, shift, network.norm_out.eps))
-    shape = (x.shape[2] // _PATCH**2, *clips.shape[2:])
-    return Velocity(unpatchify(F.pad(x, (0, 0, own.start, total - own.stop)), shape, _PATCH))
+    padded = F.pad(x, (0, 0, own.start, shared.total - own.stop))
+    return Velocity(unpatchify(padded, (x.shape[2] // PATCH**2, *shape[2:]), PATCH))
 
 
 def default_shift(pipeline: WanFiles) -> float:

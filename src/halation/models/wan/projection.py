@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from halation.errors import HalationError
 from halation.models.linear import linear
 from halation.models.quantize import FrozenLinear
 from halation.models.wan.passes import in_groups
@@ -31,9 +32,12 @@ class _Factors(NamedTuple):
     def of(cls, layer: Any) -> "_Factors":
         if isinstance(layer, nn.Linear):
             return cls(layer)
-        if layer.disable_adapters or layer.merged:
+        if layer.disable_adapters or layer.merged or not (names := layer.lora_A.keys() & layer.active_adapters):
             return cls(layer.base_layer)
-        return cls(layer.base_layer, layer.lora_A.default.weight, layer.lora_B.default.weight, layer.scaling["default"])
+        name, *others = names
+        if others or layer.use_dora[name] or getattr(layer.lora_dropout[name], "p", 0):
+            raise HalationError("Wan's blocks take one plain LoRA at a time, without dropout or DoRA; fuse the others")
+        return cls(layer.base_layer, layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name])
 
     def matrix(self, dtype: torch.dtype) -> Tensor:
         return (self.base.matrix() if isinstance(self.base, FrozenLinear) else self.base.weight).to(dtype)

@@ -10,7 +10,7 @@ from typing import Any
 from halation.errors import HalationError
 from halation.models.wan.names import to_diffusers, to_wan
 from halation.models.wan.published import HEAD_WIDTH, TRANSFORMER
-from halation.pretrained.pipeline import KEY
+from halation.pretrained.pipeline import KEY, OWN_KEY
 from halation.pretrained.single_file import SingleFile, is_weight_file
 from halation.pretrained.stored import weight_files
 
@@ -92,7 +92,8 @@ def open_transformer(path: Path) -> tuple[SingleFile, dict[str, Any]]:
             f"{KEY}: {path} is {width} wide, which Wan's heads of {HEAD_WIDTH} do not divide; give a pipeline in "
             "diffusers' layout, whose config states the heads"
         )
-    return file, TRANSFORMER | sizes
+    # LongLive's weights are causal, but its files record no block, window or sink.
+    return file, TRANSFORMER | sizes | ({OWN_KEY: {"causal": {}}} if file.is_longlive else {})
 
 
 def open_text_encoder(path: Path) -> tuple[SingleFile, dict[str, Any]]:

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from halation.models.wan.text_encoder import TEXT_TOKENS
 
-_MULTIPLE = 64  # Few lengths mean few kernels to choose, and a GPU's attention wants an aligned mask.
+KEY_MULTIPLE = 64  # Few lengths mean few kernels to choose, and a GPU's attention wants an aligned mask.
 _STEPS = 32  # bfloat16 holds every 32nd part of a number below 8.
 
 
-def keys_for(tokens: int) -> int:
+def keys_for(tokens: int, multiple: int = KEY_MULTIPLE) -> int:
     """Return how many rows of the padded text are needed, if the longest caption has so many tokens."""
-    return min(-(-(tokens + 2) // _MULTIPLE) * _MULTIPLE, TEXT_TOKENS)
+    return min(-(-(tokens + 2) // multiple) * multiple, TEXT_TOKENS)
 
 
 def log_weights(keys: int, like: Tensor) -> Tensor | None:

@@ -29,25 +29,30 @@ class Lengths(NamedTuple):
     timesteps: int
     text: int
     pictures: int
+    pairs: int  # of a query and a key in self-attention
+    past: int = 0  # the tokens of a clean copy, of which the last block and the head read only the keys and values
+    past_pairs: int = 0
+    prompts: int = 1
 
 
 def count_work(sizes: Any, training: Training, lengths: Lengths, samples: int) -> Work:
     """`sizes` is the transformer's config."""
     count, base = _Count(sizes, training, lengths), training.base
     width, image = count.width, sizes.image_dim or 0
-    x = count.product(lengths.tokens * _PATCH_PIXELS * sizes.in_channels * width, training.latents, base)
-    count.product(lengths.timesteps * sizes.freq_dim * width + lengths.text * sizes.text_dim * width, False, base)
-    count.product((7 * lengths.timesteps + lengths.text) * width**2, base, base)
+    patches, text = (lengths.tokens + lengths.past) * _PATCH_PIXELS, lengths.prompts * lengths.text
+    x = count.product(patches * sizes.in_channels * width, training.latents, base)
+    count.product(lengths.timesteps * sizes.freq_dim * width + text * sizes.text_dim * width, False, base)
+    count.product((7 * lengths.timesteps + text) * width**2, base, base)
     count.product(lengths.pictures * image * (image + width), base, base)
-    kinds = Counter[tuple[bool, frozenset[str], Mode]]()
-    for adapted, mode in zip(training.adapted, training.modes, strict=True):
-        kinds[x, adapted, mode] += 1
+    kinds = Counter[tuple[bool, frozenset[str], Mode, bool]]()
+    for place, (adapted, mode) in enumerate(zip(training.adapted, training.modes, strict=True), 1):
+        kinds[x, adapted, mode, bool(lengths.past) and place == len(training.modes)] += 1
         x = x or bool(adapted and training.adapters)
     count.product(lengths.tokens * width * _PATCH_PIXELS * (sizes.out_channels or sizes.in_channels), x, base)
     forward, backward, repeated = count.forward, count.backward, 0
-    for (needs, adapted, mode), copies in kinds.items():
+    for (needs, adapted, mode, is_last), copies in kinds.items():
         block = _Count(sizes, training, lengths, adapted)
-        repeated += copies * block.block(needs, mode)
+        repeated += copies * block.block(needs, mode, is_last)
         forward, backward = forward + copies * block.forward, backward + copies * block.backward
     each = 2 * samples
     return Work(samples * lengths.tokens, each * forward, each * backward, recomputed_flops=each * repeated)
@@ -66,28 +71,36 @@ class _Count:
         self.backward += multiplies * (left + right)
         return left or right
 
-    def block(self, x: bool, mode: Mode) -> int:
+    def block(self, x: bool, mode: Mode, is_last: bool) -> int:
         """Count a block, and return what it repeats."""
-        (tokens, _, text, pictures), base, inner = self._lengths, self._training.base, self._inner
-        heads = [self._linear(f"attn1.to_{part}", tokens, x) for part in "qkv"]
+        lengths, base, inner = self._lengths, self._training.base, self._inner
+        tokens, pairs = (
+            lengths.tokens + lengths.past * (not is_last),
+            lengths.pairs + lengths.past_pairs * (not is_last),
+        )
+        text, pictures = (lengths.text, lengths.pictures) if tokens else (0, 0)
+        heads = [self._linear(f"attn1.to_{part}", lengths.tokens + lengths.past, x) for part in "kv"]
+        heads.insert(0, self._linear("attn1.to_q", tokens, x))
         before = self.forward
-        mixed = self._attend(tokens, *heads)
+        mixed = self._attend(pairs, *heads)
         attention = self.forward - before
-        of_text = [self._linear(f"attn2.to_{part}", text, base) for part in "kv"]
+        of_text = [self._linear(f"attn2.to_{part}", lengths.prompts * text, base) for part in "kv"]
         of_pictures = [self._linear(f"attn2.add_{part}_proj", pictures, base) for part in "kv"]
         context = self.forward - before - attention
         x |= self._linear("attn1.to_out.0", tokens, mixed)
         query = self._linear("attn2.to_q", tokens, x)
-        seen = self._attend(text, query, *of_text) | self._attend(pictures, query, *of_pictures)
+        seen = self._attend(tokens * text, query, *of_text) | self._attend(tokens * pictures, query, *of_pictures)
         x |= self._linear("attn2.to_out.0", tokens, seen)
         x |= self._linear("ffn.net.2", tokens, self._linear("ffn.net.0.proj", tokens, x, outputs=inner), inputs=inner)
+        after = self.forward - before - attention - context
         # Only the gradient of a trained gate reads the last layer's result.
-        unread = 0 if base else tokens * self.width * (inner + self._training.rank * ("ffn.net.2" in self._adapted))
-        after = self.forward - before - attention - context - unread
+        unread = 0 if base else self.width * (inner + self._training.rank * ("ffn.net.2" in self._adapted))
         repeated = {"full": before + attention + context, "attention": before * mixed + context}.get(mode, 0)
+        runs_again = mode in ("full", "attention")
         if self._training.in_chunks:  # Each chunk runs again by itself, and a checkpoint stops before the last ones.
-            return x * (repeated + before + after)
-        return x * (repeated + after * (mode in ("full", "attention")))
+            of_past = after * (tokens - lengths.tokens) // max(tokens, 1)
+            return x * (repeated + before + after - tokens * unread + of_past * runs_again)
+        return x * (repeated + (after - lengths.tokens * unread) * runs_again)
 
     def _linear(self, name: str, rows: int, x: bool, inputs: int = 0, outputs: int = 0) -> bool:
         inputs, outputs, (base, adapters, _, rank, *_) = inputs or self.width, outputs or self.width, self._training
@@ -96,6 +109,6 @@ class _Count:
             return y
         return self.product(rows * rank * outputs, self.product(rows * inputs * rank, x, adapters), adapters)
 
-    def _attend(self, keys: int, query: bool, key: bool, value: bool) -> bool:
-        multiplies = self._lengths.tokens * keys * self.width
+    def _attend(self, pairs: int, query: bool, key: bool, value: bool) -> bool:
+        multiplies = pairs * self.width
         return self.product(multiplies, self.product(multiplies, query, key), value)

@@ -1,0 +1,1 @@
+"""The video demo: a small causal Wan learns to move handwritten digits, and streams a clip."""

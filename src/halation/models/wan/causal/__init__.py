@@ -1,0 +1,1 @@
+"""Wan with block-causal attention. Its weights are an ordinary Wan's."""
