@@ -9,6 +9,7 @@ PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest $(IN_TWO)
 
 demo: .venv/.demo
 	$(BIN)/halation demo
+	$(BIN)/halation demo --video
 
 test: .venv/.dev
 	$(PYTEST) -m "not slow"

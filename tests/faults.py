@@ -1,5 +1,6 @@
 """Callbacks that make things go wrong at a chosen moment."""
 
+import hashlib
 import multiprocessing
 import os
 import resource
@@ -106,3 +107,15 @@ class Once(Callback):
             if not self.signal_name:
                 raise OSError(f"a fault of rank {self.rank}")
             os.kill(os.getpid(), signal.Signals[self.signal_name])
+
+
+class Stuck(Callback):
+    """From `step` on, the main thread stays in one call into C, as it does in a collective or a large product."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def on_training_step_start(self, model, data_batch, iteration):
+        if iteration + 1 == self.step:
+            print("stuck", flush=True)
+            hashlib.pbkdf2_hmac("sha256", b"", b"", 2**31 - 1)

@@ -1,4 +1,4 @@
-"""The command reference is written from the code (`python tests/test_manual.py`), and the manual's commands are run."""
+"""Two reference pages are written from the code (`python tests/test_manual.py`), and the manual's commands are run."""
 
 import re
 import shlex
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import typer
+from numeric_keys import key_reference, shown
 
 from halation.cli import app
 
@@ -28,19 +29,24 @@ def command_reference():
             "",
             " ".join(command.help.split()),
             "",
-            "| | Default | |",
-            "|---|---|---|",
+            "| | Default | At most | |",
+            "|---|---|---|---|",
         ]
         for option in command.params:
             is_flag = option.opts[0].startswith("-")
             names = " / ".join(option.opts + option.secondary_opts) if is_flag else option.name.upper()
             default = "required" if option.required else "" if option.default is None else f"`{option.default}`"
-            lines.append(f"| `{names}` | {default} | {option.help or ''} |")
+            most = shown(option.max) if getattr(option, "max", None) else ""
+            lines.append(f"| `{names}` | {default} | {most} | {option.help or ''} |")
     return "\n".join(lines) + "\n"
 
 
 def test_the_command_reference_is_that_of_the_code():
     assert (ROOT / "docs/commands.md").read_text() == command_reference()
+
+
+def test_the_page_of_limits_is_that_of_the_code():
+    assert (ROOT / "docs/limits.md").read_text() == key_reference()
 
 
 def shown_commands(page):
@@ -60,6 +66,8 @@ def shrunk(name, first=None, *others):
     if name == "train" or (name == "plan" and "--devices" not in others):
         is_dit = "kind: dit" in Path(first).read_text()
         sizes = ["model.depth=1", "model.hidden_size=32", "model.num_heads=2"] if is_dit else ["data.frames=5"]
+        if "causal:" in Path(first).read_text():
+            sizes = ["data.frames=29", "parallel.sequence_parallel_size=1"]
         return [
             *sizes,
             "data.size=32x32",
@@ -91,6 +99,10 @@ def stand_ins(tmp_path_factory, clips, wan_variant):
     root = tmp_path_factory.mktemp("manual")
     shutil.copytree(ROOT / "examples", root / "examples")
     shutil.copytree(clips, root / "data/clips")
+    (root / "data/long-clips").mkdir()
+    for name in ("long.mp4", "long.txt"):
+        shutil.copy(clips / name, root / "data/long-clips")
+    (root / "data/prompts.txt").write_text("A fox\nA hen")
     for picture in ("data/frame.png", "first.png"):
         shutil.copy(clips / "still.png", root / picture)
     for folder in ("data/pictures", "usr/share/datasets/fashion-mnist"):
@@ -121,3 +133,4 @@ def test_the_commands_that_a_page_shows_work(page, stand_ins, shared, tmp_path, 
 
 if __name__ == "__main__":
     (ROOT / "docs/commands.md").write_text(command_reference())
+    (ROOT / "docs/limits.md").write_text(key_reference())

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Literal, get_args
 
-Solver = Literal["euler", "unipc"]
+from halation.limits import MAX_CFG_SCALE, MAX_SEED, MAX_SOLVER_STEPS
 
-_MAX_STEPS, _MAX_CFG_SCALE = 10_000, 1000
+Solver = Literal["euler", "unipc"]
 
 
 class HalationError(ValueError):
@@ -25,7 +25,9 @@ def require_extra(module: str, extra: str) -> None:
 
 def check_format(found: object, supported: int, source: object) -> None:
     """Refuse something stored by a later release."""
-    if not isinstance(found, int) or found > supported:
+    if not isinstance(found, int):
+        raise HalationError(f"{source} is damaged, as its format version is {found!r}; restore it, or write it again")
+    if found > supported:
         raise HalationError(f"{source} has format version {found}, and this release reads up to {supported}; upgrade")
 
 
@@ -47,8 +49,9 @@ def check_sampler(
         raise HalationError(f"sampling needs a step or more and a seed of 0 or more; got {num_steps} and {seed}")
     if cfg_scale is not None and not math.isfinite(cfg_scale):
         raise HalationError(f"sampling needs a finite scale of guidance (--cfg-scale), not {cfg_scale}")
-    check_range("the number of steps (--num-steps)", num_steps, 1, _MAX_STEPS)
-    check_range("the scale of guidance (--cfg-scale)", cfg_scale, -_MAX_CFG_SCALE, _MAX_CFG_SCALE)
+    check_range("the number of steps (--num-steps)", num_steps, 1, MAX_SOLVER_STEPS)
+    check_range("the scale of guidance (--cfg-scale)", cfg_scale, -MAX_CFG_SCALE, MAX_CFG_SCALE)
+    check_range("the seed (--seed)", seed, 0, MAX_SEED)
     if solver not in (None, *get_args(Solver)):
         raise HalationError(f"the solver (--solver) must be {' or '.join(get_args(Solver))}, not {solver!r}")
     if not isinstance(negative_prompt, str | None):

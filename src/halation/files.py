@@ -1,13 +1,18 @@
 """File access with errors that name the file, and writes that a crash or a full disk cannot leave half done."""
 
+import errno
+import fcntl
 import itertools
 import json
 import os
+import re
 import shutil
+import socket
+import time
 import uuid
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,7 +20,10 @@ from halation.errors import HalationError
 
 RUN_RECORD = "run.json"  # marks a run folder
 CACHE_RECORD = "halation_cache.json"  # marks a latent cache
-_UNFINISHED = ".partial"
+_UNFINISHED, _LOCK = ".partial", ".lock.partial"
+_HOST = f"{zlib.crc32(socket.gethostname().encode()):08x}"
+_SHARED = re.compile(r"\.(.+\.[0-9a-f]{32}(?:\.([0-9a-f]{8}))?)(?:\.lock)?\.partial")
+_ABANDONED_AFTER_S = 3600
 
 
 @contextmanager
@@ -31,12 +39,11 @@ def writing(path: Path) -> Iterator[None]:
 def atomic(path: Path, *, shared: bool = False) -> Iterator[Path]:
     """Yield a scratch path for a file or a folder, which takes the name `path` once all of it is on disk.
 
-    `shared` is for a path that several processes may write at once.
+    `shared` is for a path that several processes may write at once. Otherwise a second writer is refused.
     """
-    scratch = _scratch(path.with_name(f"{path.name}.{uuid.uuid4().hex}") if shared else path)
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _delete(scratch)
+    own = path.with_name(f"{path.name}.{uuid.uuid4().hex}.{_HOST}") if shared else path
+    with writing(path), claimed(own, waits=shared):
+        _delete(scratch := _scratch(own))
         try:
             yield scratch
             for written in (*(scratch.iterdir() if scratch.is_dir() else ()), scratch):
@@ -45,6 +52,43 @@ def atomic(path: Path, *, shared: bool = False) -> Iterator[Path]:
             sync(path.parent)
         finally:
             _delete(scratch)
+
+
+@contextmanager
+def claimed(path: Path, waits: bool = False) -> Iterator[bool]:
+    """Keep other writers of `path` out, by a lock beside it that ends with its process. Yield whether it is held."""
+    name = path.with_name(f".{path.name}{_LOCK}")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    while True:
+        with writing(path):
+            lock = name.open("ab")
+        with lock:
+            is_held = _lock(lock, path, waits)
+            if not _has_name(lock, name):  # The last holder has removed this file, so it keeps no one out.
+                continue
+            try:
+                yield is_held
+            finally:
+                name.unlink(missing_ok=True)
+            return
+
+
+def _has_name(file: BinaryIO, name: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), name.stat())
+    except FileNotFoundError:
+        return False
+
+
+def _lock(file: BinaryIO, path: Path, waits: bool) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            raise HalationError(f"another process is writing {path}; wait for it, or write to another place") from None
+        return False  # Some network disks have no locks.
+    return True
 
 
 def write_text(path: Path, text: str) -> None:
@@ -61,6 +105,21 @@ def remove_unfinished(folder: Path) -> None:
     """Delete what a killed process left of its writes in `folder`."""
     for scratch in folder.glob(f".*{_UNFINISHED}"):
         _delete(scratch)
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Delete what killed processes left of their `shared` writes in `folder` and below it.
+
+    Another host's lock may not show here, so its files must also have lain untouched for an hour.
+    """
+    for left in list(folder.rglob(f".*{_UNFINISHED}")):
+        if match := _SHARED.fullmatch(left.name):
+            with suppress(OSError, HalationError):
+                is_old = time.time() - left.stat().st_mtime > _ABANDONED_AFTER_S
+                if is_old or match[2] == _HOST:
+                    with claimed(own := left.with_name(match[1])) as is_held:
+                        if is_held or is_old:
+                            _delete(_scratch(own))
 
 
 def _scratch(path: Path) -> Path:
@@ -105,7 +164,7 @@ def unused_name(path: Path) -> Path:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise HalationError(f"cannot read {path}: {error}") from error
     if not isinstance(content, dict):
         raise HalationError(f"cannot read {path}: it is not a JSON object")

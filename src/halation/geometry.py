@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from halation.errors import HalationError
+from halation.limits import MAX_SIDE
 
 TEMPORAL_FACTOR = 4
 STAGES = 4
@@ -27,10 +28,12 @@ class Size(NamedTuple):
 
 
 def parse_size(text: str) -> Size:
-    match = re.fullmatch(r"\s*([1-9][0-9]{0,4})\s*[xX]\s*([1-9][0-9]{0,4})\s*", text)
+    match = re.fullmatch(r"\s*([1-9][0-9]{0,99})\s*[xX]\s*([1-9][0-9]{0,99})\s*", text)
     if not match:
         raise HalationError(f"{text!r} is not a size; write WIDTHxHEIGHT, such as 256x256")
-    return Size(int(match[1]), int(match[2]))
+    if max(size := Size(int(match[1]), int(match[2]))) > MAX_SIDE:
+        raise HalationError(f"each side of a size (--size) must be from 1 to {MAX_SIDE:,}, and {size} has a longer one")
+    return size
 
 
 def parse_resolutions(resolutions: Iterable[str | int], multiple: int = 1) -> list[Size]:
@@ -65,6 +68,8 @@ def trim_frames(frames: int) -> int:
 
 
 def check_frames(frames: int) -> int:
+    if isinstance(frames, float):
+        raise HalationError(f"a number of frames must be an int, not {frames!r}")
     if frames < 1 or frames != trim_frames(frames):
         below = trim_frames(max(frames, 1))
         raise HalationError(f"a clip must have 4n+1 frames, not {frames}; use {below} or {below + TEMPORAL_FACTOR}")

@@ -2,11 +2,22 @@
 
 import difflib
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from functools import reduce
+from operator import getitem
+from typing import Annotated, Any, TypeVar, cast
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from halation.errors import HalationError
+from halation.limits import MAX_CFG_SCALE, MAX_FACTOR, MAX_SEED, MAX_SOLVER_STEPS, MAX_STEPS
+
+Factor = Annotated[float, Field(ge=0, le=MAX_FACTOR)]
+# A callback's constructor has these types, and checks its own lower bounds.
+Steps = Annotated[int, Field(le=MAX_STEPS)]
+SolverSteps = Annotated[int, Field(le=MAX_SOLVER_STEPS)]
+Seed = Annotated[int, Field(le=MAX_SEED)]
+Guidance = Annotated[float, Field(le=MAX_CFG_SCALE)]
+Amount = Annotated[float, Field(le=MAX_FACTOR)]
 
 AnySection = TypeVar("AnySection", bound="Section")
 
@@ -45,6 +56,16 @@ def validate(section: type[AnySection], values: Any, prefix: tuple[str, ...] = (
         raise HalationError("\n".join(_describe(fault, prefix) for fault in error.errors())) from None
 
 
+def within_limits(section: type[Section], values: dict[str, Any]) -> None:
+    """Lower each stored value that is past its limit, as one that stood for "never" before there was a limit may be."""
+    try:
+        section.model_validate(values)
+    except ValidationError as error:
+        for fault in (fault for fault in error.errors() if fault["type"] == "less_than_equal"):
+            *parents, key = fault["loc"]
+            reduce(cast(Any, getitem), parents, cast(Any, values))[key] = fault["ctx"]["le"]
+
+
 def _describe(fault: Mapping[str, Any], prefix: tuple[str, ...]) -> str:
     cause = fault.get("ctx", {}).get("error")
     key = ".".join(map(str, (*prefix, *fault["loc"], *([cause.key] if isinstance(cause, _UnknownKey) else []))))
@@ -52,6 +73,8 @@ def _describe(fault: Mapping[str, Any], prefix: tuple[str, ...]) -> str:
         return f"{key}: this key is required"
     if fault["type"] == "string_type" and isinstance(fault["input"], int | float):
         return f"{key}: YAML read this as {fault['input']!r}; put it in quotes"
+    if fault["type"] == "less_than_equal":
+        return f"{key}: it must be at most {fault['ctx']['le']:,}, not {fault['input']!r}"
     if fault["type"] == "model_type":
         return f"{key}: expected keys with values under it, not {fault['input']!r}"
     if isinstance(cause, HalationError) and str(cause).startswith((f"{key}.", f"{key}:")):

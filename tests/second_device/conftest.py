@@ -29,6 +29,7 @@ def config_of(tmp_path_factory, tokenizer_path, pictures, clips, robot):
     def config_of(family):
         data = {"path": str(clips), "size": "32x32", "frames": 5, "global_batch_size": 2, "held_out": 1}
         tokenizer = {"dtype": "float32"} | ({} if family.startswith("wan") else {"path": str(tokenizer_path)})
+        objective = {}
         if family == "dit":
             model = {"hidden_size": 32, "depth": 2, "num_heads": 2, "patch_size": 2}
             data |= {"path": str(pictures), "frames": 1, "global_batch_size": 4}
@@ -41,15 +42,25 @@ def config_of(tmp_path_factory, tokenizer_path, pictures, clips, robot):
         elif family == "wan21_lora":
             model = wan("2.1") | {"lora": {"rank": 2}, "caption_dropout": 0.3}
             data |= {"size": "32x16"}
+        elif family in ("wan_forcing", "wan_dmd"):
+            causal = {"frames_per_block": 1, "window_frames": 2, "sink_frames": 1, "relative_rope": True}
+            model, data = wan("2.1") | {"causal": causal}, data | {"size": "32x16", "frames": 9}
+            objective = {"kind": "teacher_forcing", "context_noise": 0.1}
+            if family == "wan_dmd":
+                model |= {"lora": {"rank": 2}, "causal": causal | {"distilled_steps": 2}}
+                objective = {"kind": "dmd", "student_every": 1}
         else:
             model = wan("2.2") | {"image_to_video": 0.5}
         trainer = {"max_iter": 4, "logging_iter": 1, "validation_iter": 2, "precision": "float32"}
-        return {"data": data, "tokenizer": tokenizer, "model": model, "optimizer": {"lr": 3e-3}, "trainer": trainer}
+        sections = {"data": data, "tokenizer": tokenizer, "model": model, "objective": objective}
+        return sections | {"optimizer": {"lr": 3e-3}, "trainer": trainer}
 
     return config_of
 
 
-@pytest.fixture(params=["dit", "mot_sound_experts", "mot_actions", "wan21_lora", "wan22_ti2v"])
+@pytest.fixture(
+    params=["dit", "mot_sound_experts", "mot_actions", "wan21_lora", "wan22_ti2v", "wan_forcing", "wan_dmd"]
+)
 def family(request):
     return request.param
 

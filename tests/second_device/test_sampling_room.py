@@ -48,6 +48,23 @@ def test_no_step_of_unipc_waits_for_the_device(second, wan_variant):
     assert first > few == many
 
 
+def bytes_around_parking(folder):
+    """Return what is held before, while and after the student makes room, and its blocks' bytes."""
+    config = WanConfig(pretrained=str(folder), lora={"rank": 2}, causal={"frames_per_block": 1})
+    student = config.build(FACTS, halation.load_tokenizer(folder, device=NAME), torch.float32)
+    for model in (student, *student.scorers(None, None)):
+        materialize(model, Placement(training=True), starting_weights(0))
+    before = memory.allocated
+    with limited_to(before), making_room(student, 2**40):
+        during = memory.allocated
+    return before, during, memory.allocated, block_bytes(student)
+
+
+def test_a_base_that_several_roles_share_is_parked_for_all_and_comes_back_as_one(second, wide):
+    before, during, after, blocks = second(bytes_around_parking, wide)
+    assert before - during >= blocks and after == before
+
+
 def decode_in_too_little_room(folder):
     model = build(folder, offload={"blocks": 1}, quantize="int8")
     options = {"size": (192, 192), "frames": 5, "num_steps": 1, "cfg_scale": 1}

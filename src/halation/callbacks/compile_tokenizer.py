@@ -12,6 +12,7 @@ from halation.data.pixels import encode_clips
 from halation.devices import require_compiler
 from halation.errors import HalationError
 from halation.geometry import parse_resolutions
+from halation.sections import Amount, Steps
 from halation.tokenizer import WanTokenizer
 
 _TIMEOUT_S = 3600
@@ -28,7 +29,7 @@ class CompileTokenizer(Callback):
     def __init__(
         self,
         enabled: bool = False,
-        compile_after_iterations: int | None = None,
+        compile_after_iterations: Steps | None = None,
         dynamic: bool | None = False,
         warmup_resolutions: list[str | int] | None = None,
     ) -> None:
@@ -115,9 +116,11 @@ class AOTCompileTokenizer(CompileTokenizer):
     def __init__(
         self,
         enabled: bool = False,
-        compile_after_iterations: int = 3,
+        compile_after_iterations: Steps = 3,
         warmup_resolutions: list[str | int] | None = None,
-        timeout_s: float = _TIMEOUT_S,
+        timeout_s: Amount = _TIMEOUT_S,
     ) -> None:
         super().__init__(enabled, compile_after_iterations, warmup_resolutions=warmup_resolutions or [])
+        if timeout_s <= 0:
+            raise HalationError(f"timeout_s must be above 0, not {timeout_s}")
         self.timeout_s = timeout_s

@@ -11,12 +11,13 @@ import torch.nn.functional as F
 
 from halation.devices import device_name, dtype_name, seconds_taken, without_tf32
 from halation.errors import HalationError
+from halation.sections import Amount
 
 
 @dataclass(frozen=True)
 class HardwareTarget:
     name: str
-    peak_tflops: float
+    peak_tflops: Amount
 
     def __post_init__(self) -> None:
         if not 0 < self.peak_tflops < math.inf:

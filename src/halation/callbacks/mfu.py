@@ -15,6 +15,7 @@ from halation.clock import Mark
 from halation.devices import computes_in
 from halation.errors import HalationError
 from halation.flops import Work
+from halation.sections import Amount, Steps
 
 _REMEDY = 'MFU needs output["work"], a halation.flops.Work, or the configs and token counts of a Cosmos model'
 _SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "intermediate_size")
@@ -27,14 +28,14 @@ class MFUCallback(EveryN):
 
     def __init__(
         self,
-        every_n: int,
-        backwardpass_ratio: float = 2.0,
-        hit_thres: int = 5,
+        every_n: Steps,
+        backwardpass_ratio: Amount = 2.0,
+        hit_thres: Steps = 5,
         include_vae_encoder: bool = True,
         include_padding: bool = True,
-        grad_accum_iter: int = 1,  # It is accepted for Cosmos' configs, but every micro-batch is counted.
+        grad_accum_iter: Steps = 1,  # It is accepted for Cosmos' configs, but every micro-batch is counted.
         hardware_target: HardwareTarget | None = None,
-        step_size: int = 1,
+        step_size: Steps = 1,
         barrier_after_run: bool = True,
         run_at_start: bool = False,
     ) -> None:

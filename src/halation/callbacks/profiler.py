@@ -9,6 +9,7 @@ from halation.callbacks.base import Callback
 from halation.callbacks.loop import LoopAdapter
 from halation.errors import HalationError
 from halation.files import atomic
+from halation.sections import Steps
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +17,7 @@ log = logging.getLogger(__name__)
 class ProfilerCallback(Callback):
     """Each rank writes one trace for each run of consecutive `steps`, which count from 1 as the logs do."""
 
-    def __init__(self, steps: list[int], record_shapes: bool = False, with_stack: bool = False) -> None:
+    def __init__(self, steps: list[Steps], record_shapes: bool = False, with_stack: bool = False) -> None:
         if min(steps, default=0) < 1:
             raise HalationError(f"steps must list step numbers of 1 or more, such as [20, 21], not {steps}")
         self.steps, self.record_shapes, self.with_stack = steps, record_shapes, with_stack

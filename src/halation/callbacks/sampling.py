@@ -7,10 +7,11 @@ from collections.abc import Callable
 from contextlib import ExitStack, nullcontext, suppress
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
+from pydantic import Field
 
 from halation.callbacks.base import EveryN
 from halation.callbacks.loop import LoopAdapter, required
@@ -21,7 +22,9 @@ from halation.device_memory import DecodingOutOfMemory, is_out_of_memory, releas
 from halation.devices import forked_rng
 from halation.errors import HalationError, Solver, check_sampler, first_line
 from halation.geometry import Size
+from halation.limits import MAX_SAMPLES
 from halation.media import image_grid, read_clip, write_png
+from halation.sections import Guidance, Seed, SolverSteps, Steps
 from halation.tokenizer import WanTokenizer
 
 _DEFAULT_COUNT = 4  # A grid shows this many classes or prompts unless it is given some.
@@ -105,11 +108,11 @@ class DiTImageSampleCallback(SamplingCallback):
 
     def __init__(
         self,
-        every_n: int = 5000,
-        class_ids: list[int] | None = None,
-        cfg_scales: list[float] | None = None,
-        num_steps: int = 50,
-        seed: int = 0,
+        every_n: Steps = 5000,
+        class_ids: list[Annotated[int, Field(le=MAX_SAMPLES)]] | None = None,
+        cfg_scales: list[Guidance] | None = None,
+        num_steps: SolverSteps = 50,
+        seed: Seed = 0,
         is_ema: bool = True,
         run_at_start: bool = False,
         solver: Solver | None = None,
@@ -150,11 +153,11 @@ class VideoPreviewCallback(SamplingCallback):
 
     def __init__(
         self,
-        every_n: int = 1000,
+        every_n: Steps = 1000,
         prompts: list[str] | None = None,
-        cfg_scale: float | None = None,
-        num_steps: int | None = None,
-        seed: int = 0,
+        cfg_scale: Guidance | None = None,
+        num_steps: SolverSteps | None = None,
+        seed: Seed = 0,
         is_ema: bool = True,
         run_at_start: bool = False,
         solver: Solver | None = None,

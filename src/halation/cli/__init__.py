@@ -25,6 +25,7 @@ from halation.cli import (
     train,
 )
 from halation.errors import HalationError
+from halation.interrupts import end_on_second_signal
 from halation.terminal import console, is_first_rank
 
 app = typer.Typer(
@@ -81,6 +82,7 @@ def main() -> None:
     # Full collections over the libraries' modules would take a quarter of the time to start and to exit.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
     atexit.register(gc.freeze)
+    end_on_second_signal()
     log = logging.getLogger("halation")
     log.setLevel(logging.INFO if is_first_rank() else logging.WARNING)
     log.addHandler(_ConsoleHandler())

@@ -19,6 +19,7 @@ from halation.cli.options import (
     is_config,
 )
 from halation.errors import HalationError
+from halation.limits import MAX_WORKERS
 from halation.terminal import is_first_rank
 
 
@@ -47,7 +48,7 @@ def encode(
         bool | None,
         Option("--compile/--no-compile", help="Use the tuned tokenizer. By default, if the work repays it."),
     ] = None,
-    num_workers: Annotated[int, Option(min=0, help="Threads that read ahead.")] = 2,
+    num_workers: Annotated[int, Option(min=0, max=MAX_WORKERS, help="Threads that read ahead.")] = 2,
     as_json: AsJson = False,
 ) -> None:
     """Encode media to latents, passing over what the folder already holds. Ranks under torchrun share the work."""

@@ -5,15 +5,18 @@ from typing import Annotated
 from typer import Option
 
 from halation.cli.options import AsJson, CfgScale, Ema, MovedBase, MovedTokenizer, NumSteps, Run
+from halation.limits import MAX_SAMPLES, MAX_SEED
 from halation.terminal import printable
 
 
 def eval(
     run: Run,
-    num: Annotated[int, Option(min=2, help="Samples in each set; at most half of the dataset.")] = 256,
+    num: Annotated[int, Option(min=2, max=MAX_SAMPLES, help="Samples in each set; at most half of the dataset.")] = 256,
     cfg_scale: CfgScale = None,
     num_steps: NumSteps = None,
-    seed: Annotated[int, Option(min=0, help="Picks the real samples, and the noise of the generated ones.")] = 0,
+    seed: Annotated[
+        int, Option(min=0, max=MAX_SEED, help="Picks the real samples, and the noise of the generated ones.")
+    ] = 0,
     ema: Ema = True,
     data: Annotated[
         Path | None, Option(help="The run's dataset if it has moved, or the folder that holds its sources.")

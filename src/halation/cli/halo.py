@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from halation.cli.options import AsJson
+from halation.limits import MAX_RANKS, MAX_SAMPLES
 
 _COLUMNS = {
     "rank": "{sp_rank}",
@@ -19,10 +20,14 @@ _COLUMNS = {
 
 def halo(
     config: Annotated[Path | None, Option(help="A config of Halation's or LongLive's. Flags override it.")] = None,
-    sp_size: Annotated[int | None, Option(min=1, help="Ranks that share a clip; 1 by default.")] = None,
-    halo_latents: Annotated[int | None, Option(min=0, help="How early a window starts; 28 by default.")] = None,
-    latent_frames: Annotated[int | None, Option(min=1, help="The clip's length F in latents.")] = None,
-    raw_frames: Annotated[int | None, Option(min=1, help="Its length in pixel frames; 4(F-1)+1 by default.")] = None,
+    sp_size: Annotated[int | None, Option(min=1, max=MAX_RANKS, help="Ranks that share a clip; 1 by default.")] = None,
+    halo_latents: Annotated[
+        int | None, Option(min=0, max=MAX_SAMPLES, help="How early a window starts; 28 by default.")
+    ] = None,
+    latent_frames: Annotated[int | None, Option(min=1, max=MAX_SAMPLES, help="The clip's length F in latents.")] = None,
+    raw_frames: Annotated[
+        int | None, Option(min=1, max=MAX_SAMPLES, help="Its length in pixel frames; 4(F-1)+1 by default.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show the frames that each rank encodes with a halo, what that costs, and whether it is exact."""

@@ -4,6 +4,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from halation.cli.options import DataPath, Hardware, HostMemory, Memory
+from halation.limits import MAX_CLIP_FRAMES
 from halation.terminal import printable
 
 
@@ -19,7 +20,9 @@ def init(
     memory: Memory = None,
     host_memory: HostMemory = None,
     size: Annotated[str | None, Option(help="As data.size. By default the model's own, or the clips' if less.")] = None,
-    frames: Annotated[int | None, Option(help="As data.frames, with a default like that of --size.")] = None,
+    frames: Annotated[
+        int | None, Option(max=MAX_CLIP_FRAMES, help="As data.frames, with a default like that of --size.")
+    ] = None,
 ) -> None:
     """Write a LoRA config for a dataset and a model that fits a GPU."""
     from halation.jobs.init import init

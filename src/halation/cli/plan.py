@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from halation.cli.options import AsJson, Hardware, HostMemory, Memory, Overrides
+from halation.limits import MAX_RANKS
 from halation.terminal import printable
 
 
@@ -13,7 +14,7 @@ def plan(
     config: Annotated[Path, Argument(help="A YAML file, as for train. Its paths may be left as ???.")],
     overrides: Overrides = None,
     hardware: Hardware = None,
-    devices: Annotated[int, Option(help="How many processes torchrun would start, over all nodes.")] = 1,
+    devices: Annotated[int, Option(max=MAX_RANKS, help="How many processes torchrun would start, over all nodes.")] = 1,
     memory: Memory = None,
     host_memory: HostMemory = None,
     as_json: AsJson = False,

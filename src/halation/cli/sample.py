@@ -5,6 +5,7 @@ from typer import Argument, Option
 
 from halation.cli.options import CfgScale, Ema, MovedBase, MovedTokenizer, NumSteps
 from halation.errors import first_few
+from halation.limits import MAX_FPS, MAX_NUM, MAX_SEED, MAX_STEPS, MAX_STREAMED_FRAMES, MAX_STRENGTH
 from halation.terminal import is_first_rank
 
 _TASKS = (
@@ -26,21 +27,25 @@ def sample(
     last_frame: Annotated[Path | None, Option(help="The picture that the clip ends in, for Wan 2.1 FLF2V.")] = None,
     actions: Annotated[Path | None, Option(help="A JSON file of actions, for forward dynamics.")] = None,
     size: Annotated[str | None, Option(help="WIDTHxHEIGHT. This and the next two default to the data's.")] = None,
-    frames: Annotated[int | None, Option(min=1, help="4n+1.")] = None,
-    fps: Annotated[float | None, Option(help="Frames a second.")] = None,
-    num: Annotated[int | None, Option(min=1, help="By default 4 for each class, or 1 for each prompt.")] = None,
+    frames: Annotated[int | None, Option(min=1, max=MAX_STREAMED_FRAMES, help="4n+1.")] = None,
+    fps: Annotated[float | None, Option(max=MAX_FPS, help="Frames a second.")] = None,
+    num: Annotated[
+        int | None, Option(min=1, max=MAX_NUM, help="By default 4 for each class, or 1 for each prompt.")
+    ] = None,
     cfg_scale: CfgScale = None,
     num_steps: NumSteps = None,
     solver: Annotated[
         str | None, Option(help="euler or unipc. By default unipc for a Wan variant, or else euler.")
     ] = None,
-    seed: Annotated[int, Option(min=0, help="With its k and class, this fixes a sample's noise.")] = 0,
+    seed: Annotated[int, Option(min=0, max=MAX_SEED, help="With its k and class, this fixes a sample's noise.")] = 0,
     ema: Ema = True,
     tokenizer: MovedTokenizer = None,
     base: MovedBase = None,
-    step: Annotated[int | None, Option(min=0, help="A kept checkpoint's step. The newest by default.")] = None,
+    step: Annotated[
+        int | None, Option(min=0, max=MAX_STEPS, help="A kept checkpoint's step. The newest by default.")
+    ] = None,
     lora_strength: Annotated[
-        float | None, Option(help="Scales the adapter: 0 for the base alone, 1 by default.")
+        float | None, Option(max=MAX_STRENGTH, help="Scales the adapter: 0 for the base alone, 1 by default.")
     ] = None,
     compile_tokenizer: Annotated[
         bool, Option("--compile-tokenizer", help="Decode on the tuned path, which is compiled on its first use.")

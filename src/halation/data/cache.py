@@ -4,10 +4,9 @@ import hashlib
 import json
 import os
 import re
-import time
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -30,7 +29,6 @@ TENSOR = "latents"  # [windows, C, T, h, w]
 
 _ABOUT = "halation"  # the key of an entry's metadata
 _ENTRY = re.compile(r"[^.].*\.([0-9a-f]{24})\.safetensors")
-_ABANDONED_AFTER_S = 3600
 
 
 class DamagedEntry(HalationError):
@@ -51,6 +49,8 @@ class WindowCache:
         try:
             self._version = files.read_json(folder / files.CACHE_RECORD).get("format_version")
         except HalationError:
+            self._version = None
+        if not isinstance(self._version, int):
             self._version = None  # The mark is absent or damaged, and each entry states its own version.
         check_format(self._version or FORMAT_VERSION, FORMAT_VERSION, folder)
         names = (path.name for path in folder.glob("*.safetensors"))
@@ -68,15 +68,11 @@ class WindowCache:
                 raise HalationError(f"{self.folder} holds data; give the latents a folder of their own")
 
     def prepare(self) -> None:
-        """Mark the folder, so that it is not taken for data, and clear away what killed writers have left."""
+        """Mark the folder, so that it is not taken for data."""
         if self._version is None:
             with files.atomic(self.folder / files.CACHE_RECORD, shared=True) as scratch:
                 scratch.write_text(json.dumps({"format_version": FORMAT_VERSION}))
             self._version = FORMAT_VERSION
-        for left in self.folder.glob(".*.partial"):
-            with suppress(OSError):  # A newer file may belong to another process that is still writing it.
-                if time.time() - left.stat().st_mtime > _ABANDONED_AFTER_S:
-                    left.unlink()
 
     def path(self, sample: Sample) -> Path:
         """Return the entry's path. Only the key in its name identifies it, so renamed media keeps its entry."""

@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from halation.data.framing import DEFAULT_WINDOWS, MAX_FPS, Framing
+from halation.data.framing import DEFAULT_WINDOWS, Framing
 from halation.data.readers import RobotConfig
 from halation.data.readers.captions import MAX_CAPTION_CHARS
 from halation.data.records import Reading
@@ -24,12 +24,12 @@ from halation.data.sources import DataSource
 from halation.decoding import check_encoding
 from halation.errors import HalationError
 from halation.geometry import Size, check_frames, parse_resolutions
+from halation.limits import MAX_BATCH, MAX_CLIP_FRAMES, MAX_FACTOR, MAX_FPS, MAX_SAMPLES, MAX_WORKERS
 from halation.sections import Section
 
 LongCaptions = Literal["skip", "cut"]
 
 MAX_SOURCES = 1000
-_MAX_WEIGHT = 1e9
 
 
 def _read_size(value: Any) -> Size | str:
@@ -40,9 +40,9 @@ def _read_size(value: Any) -> Size | str:
 
 
 _Sizes = Annotated[Size | str, PlainValidator(_read_size), PlainSerializer(str)]
-_Frames = Annotated[int, AfterValidator(check_frames)]
+_Frames = Annotated[int, Field(le=MAX_CLIP_FRAMES), AfterValidator(check_frames)]
 _Text = Annotated[str, Field(min_length=1, max_length=MAX_CAPTION_CHARS)]
-_Weight = Annotated[float, Field(gt=0, le=_MAX_WEIGHT)]
+_Weight = Annotated[float, Field(gt=0, le=MAX_FACTOR)]
 
 
 class SourceConfig(Section):
@@ -65,7 +65,7 @@ class DataConfig(Section):
     size: _Sizes = Size(256, 256)
     frames: _Frames = 1
     fps: float | None = Field(default=None, gt=0, le=MAX_FPS)
-    windows: PositiveInt | None = DEFAULT_WINDOWS
+    windows: PositiveInt | None = Field(default=DEFAULT_WINDOWS, le=MAX_SAMPLES)
     crop: Literal["center", "random"] = "center"
     cache: str | None = Field(default=None, min_length=1)
     caption_prefix: str | None = Field(default=None, max_length=MAX_CAPTION_CHARS)
@@ -77,9 +77,11 @@ class DataConfig(Section):
     frame_folders: bool = False
     allow_changes: bool = False
     robot: RobotConfig = RobotConfig()
-    global_batch_size: PositiveInt = 32
-    num_workers: NonNegativeInt = 0
-    held_out: NonNegativeInt | None = None  # samples; by default 5% of them, and at most 256
+    global_batch_size: PositiveInt = Field(default=32, le=MAX_BATCH)
+    num_workers: NonNegativeInt = Field(default=0, le=MAX_WORKERS)
+    held_out: NonNegativeInt | None = Field(
+        default=None, le=MAX_SAMPLES
+    )  # samples; by default 5% of them, and at most 256
 
     @property
     def framing(self) -> Framing:
@@ -101,7 +103,7 @@ class DataConfig(Section):
         for each in self.listed:
             framing = replace(self.framing, buckets=_buckets(each.size or self.size), frames=each.frames or self.frames)
             own = {key: value for key, value in each if value is not None}
-            reading = Reading(*(own.get(key, getattr(self, key)) for key in Reading._fields))
+            reading = Reading(*(own.get(key, getattr(self, key)) for key in Reading._fields[:-1]))
             name = _unused_name(Path(each.path), [source.name for source in found]) if self.sources else ""
             weight = (each.weight or 1) if is_weighted else None
             found.append(DataSource(Path(each.path), framing, reading, name, each.repeats or 1, weight))

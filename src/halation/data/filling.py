@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from halation import files
 from halation.data.cache import LatentCache, WindowCache, check_entry
 from halation.data.dataset import Dataset
 from halation.data.pixels import encode_clips, to_pixels
@@ -81,6 +82,8 @@ def fill_entries(
     check_values: bool,
 ) -> Filled:
     """Make the missing entries, split among the ranks. A rank that has work enters `encoding` with its samples."""
+    if world.rank == 0:
+        files.remove_abandoned(cache.folder)
     entries: dict[Path, list[Sample]] = {}
     for sample in (sample for sample in dataset.samples if not sample.fault):
         entries.setdefault(cache.path(sample), []).append(sample)

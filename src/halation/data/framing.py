@@ -9,7 +9,6 @@ from halation.geometry import Size, round_down, trim_frames
 from halation.media import Probe
 
 DEFAULT_WINDOWS = 32
-MAX_FPS = 1000
 
 _STAMP_ROUNDING_S = 1e-3
 

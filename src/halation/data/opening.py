@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -14,6 +15,7 @@ from halation.data.records import PROMPTS, Episode, Listing, Note, Reading, Reco
 from halation.data.resuming import with_lost
 from halation.data.samples import Sample
 from halation.data.scan import Scan, Scanned
+from halation.data.shots import last_mark
 from halation.data.sources import DataSource
 from halation.data.watching import Watch, folders_outside, sign_outside, sign_sources
 from halation.errors import HalationError, first_few
@@ -83,6 +85,9 @@ def open_sources(
     for origin, (each, listing) in enumerate(zip(sources, listings, strict=True)):
         before = len(samples)
         samples += _samples(listing.records, scan, each.framing, origin, needs == "classes", clips_only, skipped)
+        notices += _late_marks(samples[before:]) if each.reading.has_shots else ()
+        if listing.layout == PROMPTS and not each.framing.fps and each.framing.frames not in (None, 1):
+            notices.append(Note(str(each.path), f"its clips are taken to have {_PROMPT_FPS:g} fps; set data.fps"))
         if len(samples) == before:
             own = [note for note in skipped if len(sources) == 1 or note.path.startswith(str(each.path.parent))]
             raise HalationError(
@@ -141,6 +146,12 @@ def _samples(
             skipped.append(Note(str(record.source), str(error)))
 
 
+def _late_marks(samples: list[Sample]) -> Iterator[Note]:
+    for sample in samples:
+        if (last := max(map(last_mark, sample.record.captions), default=0)) * (sample.fps or 1e9) >= sample.length:
+            yield Note(sample.name, f"it ends before its caption's mark at {last:g} s, so what follows is not read")
+
+
 def _check_mask(mask: Source, file: Scanned | None, masked: Probe) -> None:
     if file is None:
         raise HalationError(f"its mask {mask} cannot be read")
@@ -189,8 +200,9 @@ def still(width: int, height: int) -> Probe:
 
 def _held_in_memory(record: Record, framing: Framing) -> Scanned:
     assert record.picture is not None
-    if record.is_prompt:  # It stands for a clip of the first size and the full length.
-        size, frames = (*framing.buckets, (1, 1))[0], framing.frames or 1
+    if record.is_prompt:  # It stands for a clip of the full length, in a bucket that its line chooses.
+        sizes, frames = framing.buckets or [(1, 1)], framing.frames or 1
+        size = sizes[zlib.crc32(record.source.member.encode()) % len(sizes)]
         seconds = frames / (framing.fps or _PROMPT_FPS) if frames > 1 else 0.0
         return Scanned(Probe(*size, frames, seconds, False, None), PROMPTS, PROMPTS, ())
     height, width = record.picture.shape

@@ -61,6 +61,7 @@ class Reading(NamedTuple):
     masks: bool | str = False
     frame_folders: bool = False
     fps: float | None = None
+    has_shots: bool = False  # whether the model reads a caption's marks of time; it is no key
 
 
 @dataclass

@@ -14,6 +14,7 @@ from halation.data.dataset import Dataset
 from halation.data.order import derive_seed
 from halation.data.pixels import to_frames, to_pixels
 from halation.data.samples import Sample, View
+from halation.data.shots import from_time
 from halation.errors import HalationError, check_sampler
 from halation.models import ClassConditionedModel, Denoiser, TextConditionedModel
 from halation.terminal import progress
@@ -108,7 +109,7 @@ def _from_captions(
         ends = sample.ends(model.end_frames)
         made = model.generate(
             _TASKS[len(ends)] if sample.frames > 1 else "text_to_image",
-            view.caption,
+            from_time(view.caption, sample.start_s(view)) if model.config.data_needs().shots else view.caption,
             pixels=to_pixels(torch.from_numpy(sample.read(view, ends))) if ends else None,
             size=sample.size,
             frames=sample.frames,

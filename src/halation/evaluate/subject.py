@@ -13,6 +13,7 @@ from halation.data.costs import settle_costs
 from halation.data.dataset import Dataset
 from halation.data.opening import open_dataset
 from halation.data.order import SampleOrder
+from halation.data.records import Reading
 from halation.data.sources import DataSource
 from halation.errors import HalationError
 from halation.evaluate.sets import Real
@@ -98,7 +99,8 @@ def _open_reference(path: Path, like: DataSource, saved: Saved) -> Dataset:
     model = saved.config.model
     if model.data_needs().condition != "captions":
         raise HalationError("--reference is for a model of text, which can imitate any captions; leave it out")
-    return open_dataset(path, like.framing, needs="captions", clips_only=model.end_frames() > 0)
+    reading = Reading(caption_prefix=like.reading.caption_prefix, has_shots=like.reading.has_shots)
+    return open_dataset(path, like.framing, reading, needs="captions", clips_only=model.end_frames() > 0)
 
 
 def _config(saved: Saved, data: Path | None) -> Config:

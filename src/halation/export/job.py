@@ -56,6 +56,7 @@ def export_run(
         place = " and ".join(str(out / path.name) for path in paths)
     else:
         with files.atomic(target) as folder:
+            _check_out(out, is_shared=False)  # Another export may have ended meanwhile.
             agreement, place = (
                 _write_folder(saved, exporter, rounding, folder, adapter, averaged, lora_strength),
                 str(out),

@@ -6,12 +6,13 @@ from typing import Any
 
 from halation.data.config import DataConfig
 from halation.data.dataset import Dataset
-from halation.data.framing import DEFAULT_WINDOWS, MAX_FPS, Framing
+from halation.data.framing import DEFAULT_WINDOWS, Framing
 from halation.data.opening import open_sources, scan_of
 from halation.data.readers import RobotConfig
 from halation.data.toml_sources import is_toml, read_toml
 from halation.errors import HalationError
 from halation.geometry import check_frames, parse_resolutions
+from halation.limits import MAX_FPS
 from halation.sections import validate
 
 

@@ -1,7 +1,6 @@
 """Fit a small Wan-shaped tokenizer to a dataset."""
 
 import logging
-import tempfile
 from pathlib import Path
 
 import torch
@@ -27,6 +26,11 @@ def holds_tokenizer(folder: Path) -> bool:
     return (folder / CONFIG_FILE).exists()
 
 
+def _check_unused(out: Path) -> None:
+    if out.is_file() or holds_tokenizer(out):
+        raise HalationError(f"{out} exists already, and a run may depend on it; remove it or choose another --out")
+
+
 def fit_tokenizer(
     data: Path,
     out: Path,
@@ -47,27 +51,25 @@ def fit_tokenizer(
     check_fps(fps)
     if not 0 < lr < 1:
         raise HalationError(f"--lr must lie between 0 and 1, not {lr}")
-    if out.is_file() or holds_tokenizer(out):
-        raise HalationError(f"{out} exists already, and a run may depend on it; remove it or choose another --out")
+    _check_unused(out)
     dataset = open_any(data, Framing((size,), max(_FRAMES_HELD, frames), fps))
     for path, reason in dataset.skipped:
         log.warning("Skipping %s: %s", path, reason)
-    with files.writing(out):  # Learn now, not after the fit, whether the result can be kept.
-        out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()
-    pool = ClipPool(dataset, frames, seed)
-    if not pool.has_video:
-        log.info("Fitting on single frames: this tokenizer will suit pictures, and lose a video's finer motion.")
+    with files.claimed(out / "tokenizer"):  # It also shows now, and not after the fit, whether `out` can be written.
+        _check_unused(out)
+        pool = ClipPool(dataset, frames, seed)
+        if not pool.has_video:
+            log.info("Fitting on single frames: this tokenizer will suit pictures, and lose a video's finer motion.")
 
-    device = default_device()
+        device = default_device()
 
-    def draw(stills: bool) -> torch.Tensor:
-        return to_device(pool.draw(batch_size, stills), device)
+        def draw(stills: bool) -> torch.Tensor:
+            return to_device(pool.draw(batch_size, stills), device)
 
-    with forked_rng(device):
-        torch.manual_seed(seed)
-        vae = new_vae(shape).to(device)
-        fit(vae, draw, steps, lr, stills)
-    measured = measure(vae, draw)
-    save_tokenizer(vae, measured.mean, measured.std, out)
-    return measured.psnr
+        with forked_rng(device):
+            torch.manual_seed(seed)
+            vae = new_vae(shape).to(device)
+            fit(vae, draw, steps, lr, stills)
+        measured = measure(vae, draw)
+        save_tokenizer(vae, measured.mean, measured.std, out)
+        return measured.psnr

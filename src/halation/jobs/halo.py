@@ -10,9 +10,9 @@ from halation import halo
 from halation.config_file import read_config
 from halation.errors import HalationError, first_line
 from halation.geometry import TEMPORAL_FACTOR, check_frames
+from halation.limits import MAX_RANKS
 
 _DEFAULT_MODEL = "Wan2.2-TI2V-5B"
-_MAX_RANKS = 2**16  # A typing mistake should not fill the memory with windows.
 # LongLive's keys stand at the top level or in one of these. Later ones win.
 _LONGLIVE_SECTIONS = ("infra", "algorithm", "training", "data", "evaluation", "inference", "logging", "checkpoints")
 
@@ -39,8 +39,8 @@ def plan_halo(
     if latent_frames is None:
         in_file = f"set data.frames or image_or_video_shape in {config}" if config else "a file with --config"
         raise HalationError(f"the clip's length is not known; give --latent-frames, or {in_file}")
-    if sp_size > _MAX_RANKS:
-        raise HalationError(f"a plan is for at most {_MAX_RANKS} ranks, not {sp_size}; give a smaller --sp-size")
+    if sp_size > MAX_RANKS:
+        raise HalationError(f"a plan is for at most {MAX_RANKS} ranks, not {sp_size}; give a smaller --sp-size")
 
     settings = {
         "temporal_compression_ratio": TEMPORAL_FACTOR,

@@ -25,7 +25,8 @@ from halation.run.reading import ConfigSource, change_data_paths, load_config, s
 from halation.run.settling import settled
 from halation.training.checkpoints import Checkpoints
 from halation.training.hooks import check_callbacks
-from halation.training.loggers import JsonLines, Logger, TensorBoard, Terminal, Wandb, has_logged
+from halation.training.loggers import JsonLines, Logger, TensorBoard, Terminal, Wandb
+from halation.training.metric_rows import has_logged
 from halation.training.run_folder import RunFolder
 from halation.training.state import TrainState
 
@@ -76,6 +77,7 @@ def train(config_or_path: ConfigSource, overrides: Iterable[str] = (), callbacks
                 return run.path
         if leads:
             checkpoints.rewind(state.iteration)
+            files.remove_abandoned(run.path)
             files.write_text(run.config, to_yaml(config))
         built.data.record(state.revision.number)
         if leads:
@@ -96,7 +98,7 @@ def _lacks_validation(config: Config, run: RunFolder, feed: Feed, step: int) -> 
 def _shared_settings(config: Config) -> dict[str, Any]:
     """All but the sources that each node may keep a copy of."""
     values = config.model_dump(mode="json")
-    for section, key in (*sources_in(values), (values["data"], "num_workers")):
+    for section, key in (*sources_in(values), (values["data"], "num_workers"), (values["objective"], "teacher")):
         section.pop(key, None)
     change_data_paths(values["data"], lambda _: "a path")
     return {f"{section}.{key}": value for section in values for key, value in values[section].items()}

@@ -9,6 +9,7 @@ from pydantic import Field, model_serializer, model_validator
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
+from halation.limits import MAX_GIB
 from halation.sections import Section
 from halation.torch_compat import varlen_attention_operator
 
@@ -34,7 +35,7 @@ _PRODUCTS = [
 
 class CheckpointingConfig(Section):
     mode: Literal[Mode, "auto"] = "none"
-    memory_budget_gib: float | None = Field(default=None, gt=0, lt=2**20)  # of a step's activations, under `auto`
+    memory_budget_gib: float | None = Field(default=None, gt=0, le=MAX_GIB)  # of a step's activations, under `auto`
     _last: tuple[Mode, ...] = ()
 
     @classmethod

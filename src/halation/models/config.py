@@ -11,11 +11,11 @@ from pydantic import Field, PositiveFloat, model_validator
 from halation.data.batch import DataFacts
 from halation.errors import HalationError
 from halation.hub import at_revision, is_repository, resolve_commit
+from halation.limits import MAX_FRAMES, MAX_SHIFT
 from halation.models.checkpointing import CheckpointingConfig
 from halation.models.ema import EMAConfig
 from halation.models.lora import LoraConfig
 from halation.models.offload import OffloadConfig
-from halation.models.tasks import MAX_FRAMES
 from halation.pretrained.identity import base_identity
 from halation.pretrained.pipeline import KEY, Pipeline
 from halation.sections import Section
@@ -33,6 +33,7 @@ class DataNeeds(NamedTuple):
     size_multiple: int = 1  # Every bucket's latent height and width must be a multiple of this.
     sound: bool = False  # A plan without data assumes this and the next.
     action_columns: int = 0
+    shots: bool = False  # whether it reads the marks of time in a caption
 
 
 class EarlierRun(NamedTuple):
@@ -102,7 +103,7 @@ class FineTuneConfig(ModelConfig):
     pretrained: str | list[str] | None
     revision: str | None = Field(default=None, pattern=r"^[\w./-]+$", max_length=255)  # of `home`, on the Hub
     lora: LoraConfig = LoraConfig()
-    shift: PositiveFloat | None = None  # The family chooses one by default.
+    shift: PositiveFloat | None = Field(default=None, le=MAX_SHIFT)  # The family chooses one by default.
     quantize: Literal["float8", "int8"] | None = None  # how the frozen matrices of the blocks are stored
     offload: OffloadConfig = OffloadConfig()
 

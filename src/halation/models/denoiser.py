@@ -79,6 +79,7 @@ class Denoiser(nn.Module, ABC):
         self.is_frozen = False
         self.turn = 0  # The experts take turns by step, since sharded ranks must run the same blocks.
         self.stored: StoredModel | None = None  # It takes the place of `initial_weights`.
+        self.base_sharers: list[Denoiser] = []
         self._warnings: set[str] = set()
 
     @abstractmethod
@@ -161,6 +162,8 @@ class Denoiser(nn.Module, ABC):
     def share_base_of(self, owner: "Denoiser | None") -> None:
         """Compute with the frozen weights of a model that is allocated first, and hold only adapters."""
         vars(self)["base_owner"] = owner  # It must not become a submodule.
+        if owner:
+            (owner.base_owner or owner).base_sharers.append(self)
 
     def replica(self, frozen: bool = False) -> "Denoiser":
         """Return another model like this one for an objective's role. It starts from the same weights."""

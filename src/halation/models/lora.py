@@ -11,16 +11,18 @@ from pydantic import Field, PositiveFloat, PositiveInt, SerializationInfo, model
 from torch import Tensor, nn
 
 from halation.errors import HalationError, require_extra
+from halation.limits import MAX_FACTOR, MAX_WIDTH
 from halation.parallel.sharding import local
 from halation.sections import Section, suggest
 
-MAX_STRENGTH = 100  # of either sign
 _BASE = ".base_layer."
 
 
 class LoraConfig(Section):
-    rank: PositiveInt | None = None  # None trains the whole model
-    alpha: PositiveFloat | None = None  # Updates are scaled by alpha / rank; by 1 without it.
+    rank: PositiveInt | None = Field(default=None, le=MAX_WIDTH)  # None trains the whole model
+    alpha: PositiveFloat | None = Field(
+        default=None, le=MAX_FACTOR
+    )  # Updates are scaled by alpha / rank; by 1 without it.
     targets: list[str] | None = Field(default=None, min_length=1)  # endings of linear layers' names
     init: str | list[str] | None = None  # an adapter file to start from, or one for each of two experts
 

@@ -7,14 +7,10 @@ import torch
 from torch import Tensor
 
 from halation.data.batch import DataFacts
-from halation.data.framing import MAX_FPS
 from halation.errors import HalationError, check_range
 from halation.geometry import Size, check_frames
+from halation.limits import MAX_FPS, MAX_FRAMES, MAX_SIDE
 
-MAX_FRAMES = 10_001
-MAX_STREAMED_FRAMES = 100_000_001  # seven weeks at 24 frames a second
-
-_MAX_SIDE = 8192
 _MIN_FPS = 0.001  # the lowest that an mp4 is written at
 
 
@@ -59,7 +55,7 @@ def check_inputs(task: str, pixels: Tensor | None, last_frame: Tensor | None, ac
 def check_limits(size: Size | None, frames: int | None, fps: float | None, most_frames: int = MAX_FRAMES) -> None:
     """These need no model to be loaded."""
     for side in size or ():
-        check_range("each side of the size (--size)", side, 1, _MAX_SIDE)
+        check_range("each side of the size (--size)", side, 1, MAX_SIDE)
     check_range("the number of frames (--frames)", frames, 1, most_frames)
     if fps is not None and not fps > 0:
         raise HalationError(f"a clip needs a frame rate above 0 (--fps), not {fps}")

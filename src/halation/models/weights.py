@@ -23,7 +23,8 @@ def allocate(network: nn.Module, device: torch.device, base: nn.Module | None = 
     tables = {name: value for name, value in (base or network).named_buffers() if name not in saved}
     if lost := [name for name, value in tables.items() if value.is_meta]:
         raise HalationError(f"the buffer {lost[0]} is in no checkpoint and has no values; make it with device='cpu'")
-    with offload.allocating(device, base and offload_of(base)) if (offload := offload_of(network)) else nullcontext():
+    offload = offload_of(network)
+    with offload.allocating(device, offload_of(base) if base else None) if offload else nullcontext():
         _share(network, base, device) if base else network.to_empty(device=device)
     for name, value in tables.items():
         owner, _, leaf = name.rpartition(".")

@@ -35,6 +35,7 @@ class Objective(ABC):
     """
 
     reads_pixels = True  # Without them its latents are zeros, and prompts alone will do as data.
+    calls_by_block = False  # whether a longer clip takes more calls of a network, in which all ranks must join
 
     def __init__(self, model: Denoiser) -> None:
         self.models = {MODEL: model}

@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from halation.data.batch import Batch, Clips
+from halation.data.batch import LOSS_MASKS, Batch, Clips
 from halation.data.rng import SampleRNG
+from halation.errors import HalationError
 from halation.flops import Work
+from halation.limits import MAX_CFG_SCALE
 from halation.models import Denoiser, Inputs
 from halation.models.causal.model import Sees
 from halation.models.causal.rollout import Rollout
@@ -29,32 +32,26 @@ _LEVELS, _SCORING, _ROLLOUT = range(3)  # streams of a sample's seed, of which a
 _STREAMS = 100  # of each role
 
 
-class _Matching(Section):
-    teacher: str | None = Field(min_length=1)
-    attention: Sees | None
-    cfg_scale: float = Field(ge=0, le=100)
-    negative_prompt: str | None
-    student_every: int = Field(ge=1, le=1000)
+class MatchingKeys(Section):
+    teacher: str | None = Field(default=None, min_length=1)
+    attention: Sees | None = None
+    cfg_scale: float = Field(default=4.0, ge=0, le=MAX_CFG_SCALE)
+    negative_prompt: str | None = None
+    student_every: int = Field(default=5, ge=1, le=1000)
 
 
 class DMD(Objective):
     """The critic learns the student's distribution. The student moves from the critic's estimate to the teacher's."""
 
-    def __init__(
-        self,
-        model: Denoiser,
-        teacher: str | None = None,
-        attention: Sees | None = None,
-        cfg_scale: float = 4.0,
-        negative_prompt: str | None = None,
-        student_every: int = 5,
-    ) -> None:
+    calls_by_block = True
+
+    def __init__(self, model: Denoiser, **keys: Any) -> None:
         super().__init__(model)
         self._student = student = require_causal(model)
-        keys = {"teacher": teacher, "attention": attention, "cfg_scale": cfg_scale, "negative_prompt": negative_prompt}
-        self._settings = validate(_Matching, keys | {"student_every": student_every})
-        self.models[CRITIC], self.models[TEACHER] = student.scorers(teacher, attention)
-        self._negative = student.recipe.negative_prompt if negative_prompt is None else negative_prompt
+        self._settings = settings = validate(MatchingKeys, keys)
+        self.models[CRITIC], self.models[TEACHER] = student.scorers(settings.teacher, settings.attention)
+        own = settings.negative_prompt
+        self._negative = student.recipe.negative_prompt if own is None else own
         student.expect_prompt(_NEGATIVE, self._negative)
         student.condition_dropout = 0.0
         self.reads_pixels = student.trains_on_given_frames
@@ -69,6 +66,10 @@ class DMD(Objective):
 
     def loss(self, role: str, batch: Batch, latents: Clips) -> StepOutput:
         student, streams = self._student, _STREAMS * (role == CRITIC)
+        if LOSS_MASKS in batch.get("extras", {}):
+            raise HalationError(
+                "objective.kind=dmd scores generated clips, to which no mask belongs; remove data.masks"
+            )
         inputs = student.prepare(batch, latents, rng := student.rng(batch, latents))
         # A role's updates take the exit steps in turn, so all ranks agree on them without a message.
         updates = student.turn // (self._settings.student_every if role == MODEL else 1)
@@ -76,7 +77,7 @@ class DMD(Objective):
             made, work = self._roll_out(inputs, rng, streams, updates % student.recipe.num_steps + 1)
         inputs = replace(inputs, clean={"vision": made.detach()})
         sigma = self._sigma(inputs, rng.uniform(streams + _LEVELS, inputs.shapes[0][1]))
-        noised = noised_at(student, batch, inputs, rng.fork(streams + _SCORING), sigma)._replace(weights=None)
+        noised = noised_at(student, batch, inputs, rng.fork(streams + _SCORING), sigma)
         if role == MODEL:
             output = self._match(made, noised)
         else:

@@ -12,7 +12,7 @@ from halation.models import Denoiser, Inputs, Prediction
 from halation.models.tokens import Tokens, mask_weights, sum_by_sample
 from halation.objectives.base import Objective, StepOutput
 from halation.objectives.noise import NoiseConfig
-from halation.sections import validate
+from halation.sections import Section, validate
 
 
 class Noised(NamedTuple):
@@ -21,6 +21,10 @@ class Noised(NamedTuple):
     sigma: Tensor  # [B], or [B,T]
     velocity: Tokens  # noise - clean
     weights: Tensor | None = None  # of the vision tokens' errors, from the data's masks
+
+
+class FlowKeys(Section):
+    noise: NoiseConfig = NoiseConfig()
 
 
 class FlowMatching(Objective):

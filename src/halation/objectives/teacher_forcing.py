@@ -14,16 +14,16 @@ from halation.errors import HalationError
 from halation.models import Denoiser
 from halation.models.causal.model import BlockCausalModel
 from halation.objectives.base import StepOutput
-from halation.objectives.flow_matching import FlowMatching, noised_at
-from halation.sections import Section, validate
+from halation.objectives.flow_matching import FlowKeys, FlowMatching, noised_at
+from halation.sections import validate
 
 _LEVELS = 1000
 _BLOCK_LEVELS, _CONTEXT = range(2)  # streams of a sample's seed
 
 
-class _Forcing(Section):
-    weighted: bool
-    context_noise: float = Field(ge=0, le=1)
+class ForcingKeys(FlowKeys):
+    weighted: bool = True
+    context_noise: float = Field(default=0.0, ge=0, le=1)
 
 
 def require_causal(model: Denoiser) -> BlockCausalModel:
@@ -42,7 +42,7 @@ class TeacherForcing(FlowMatching):
             model, {"distribution": "uniform"} | (noise or {}) if isinstance(noise, dict | None) else noise
         )
         self._model = require_causal(model)
-        self._settings = validate(_Forcing, {"weighted": weighted, "context_noise": context_noise})
+        self._settings = validate(ForcingKeys, {"weighted": weighted, "context_noise": context_noise})
         self._mean_weight = float(_bell(self._sigma(torch.arange(_LEVELS) / _LEVELS + 0.5 / _LEVELS)).mean())
 
     def loss(self, role: str, batch: Batch, latents: Clips) -> StepOutput:

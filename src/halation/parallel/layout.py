@@ -6,22 +6,27 @@ from typing import Literal
 
 import torch
 import torch.distributed as dist
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch.distributed.device_mesh import DeviceMesh
 
 from halation.errors import HalationError
 from halation.halo import DEFAULT_HALO_LATENTS
+from halation.limits import MAX_CLIP_FRAMES, MAX_RANKS, MAX_SECONDS
 from halation.parallel.sequence import SequenceGroup, open_link
 from halation.parallel.world import DEFAULT_TIMEOUT_S, World
 from halation.sections import Section
 
 
 class ParallelConfig(Section):
-    sequence_parallel_size: PositiveInt = 1
-    shard_size: PositiveInt | None = None  # ranks over which one copy of the weights is spread; all by default
+    sequence_parallel_size: PositiveInt = Field(default=1, le=MAX_RANKS)
+    shard_size: PositiveInt | None = Field(
+        default=None, le=MAX_RANKS
+    )  # ranks over which one copy of the weights is spread; all by default
     vae_mode: Literal["ring", "halo"] = "ring"
-    vae_halo_latents: NonNegativeInt = DEFAULT_HALO_LATENTS
-    timeout_s: PositiveFloat = DEFAULT_TIMEOUT_S  # that a rank waits for the others while they train
+    vae_halo_latents: NonNegativeInt = Field(default=DEFAULT_HALO_LATENTS, le=MAX_CLIP_FRAMES)
+    timeout_s: PositiveFloat = Field(
+        default=DEFAULT_TIMEOUT_S, le=MAX_SECONDS
+    )  # that a rank waits for the others while they train
 
 
 @dataclass(frozen=True)

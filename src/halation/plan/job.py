@@ -28,7 +28,7 @@ from halation.plan.tokenizer import ENTRY_HEADER_BYTES, Encoding, find_shape, wi
 from halation.run.callbacks import build_callbacks
 from halation.run.config import Config
 from halation.run.data import check_sources
-from halation.run.feed import check_has_pixels, least_micro_batches
+from halation.run.feed import check_data_suits, least_micro_batches
 from halation.run.model import build_model, build_objective
 from halation.run.pretrained import check_shape, open_pipeline
 from halation.run.revisions import sample_order
@@ -155,7 +155,8 @@ class PlannedRun:
             model.can_tokenize = not (model.pipeline and model.pipeline.is_stand_in)
             for encoder in () if model.can_tokenize else model.encoders.values():
                 encoder.key = str  # type: ignore[method-assign,assignment]  # Its tokenizer may need a download.
-            check_has_pixels(self.dataset, objective := build_objective(config, model))
+            objective = build_objective(config, model)
+            check_data_suits(self.dataset, objective, self.machine.devices // self.sequence_size)
             self._networks[key] = Network(objective, is_sharded=self.shards > 1)
         self.network = network = self._networks[key]
         # These are of each rank. The weights include those that wait on the host.

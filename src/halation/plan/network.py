@@ -60,7 +60,7 @@ class Network:
         self._objective, self.model, self.models = objective, objective.models[MODEL], [*objective.models.values()]
         for model in self.models:
             materialize(model, Placement(training=True), weights=None)
-        self.reads_pixels = objective.reads_pixels
+        self.reads_pixels, self.calls_by_block = objective.reads_pixels, objective.calls_by_block
         self.roles = [role for role, model in objective.models.items() if not model.is_frozen]
         self.turns, self.depth = len(self.model.block_stacks), len(self.model.block_stacks[0])
         inner = {value for model in self.models for block in model.blocks for value in block.parameters()}

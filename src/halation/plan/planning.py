@@ -29,6 +29,7 @@ from halation.plan.tokenizer import windows_of
 from halation.plan.tracing import as_on_a_gpu
 from halation.report.writer import load_charts
 from halation.run.config import Config
+from halation.run.model import choose_objective
 from halation.tokenizer import WanTokenizer
 from halation.tokenizer.memory import GIB
 
@@ -47,6 +48,7 @@ def plan(
 ) -> Plan:
     """Return what training would cost on `devices` devices of this machine or of `hardware`. Nothing is written."""
     config, machine = load_open_config(source, overrides), choose_machine(hardware, devices, memory_gib, host_gib)
+    choose_objective(config)  # A mistake is found before the data is scanned.
     with _planned(config, machine) as (job, speed):
         job = with_fastest_modes(job, _runtime_bytes(machine))
         counts = count(job)
@@ -199,7 +201,9 @@ def _assumptions(job: PlannedRun, runtime_bytes: int, seconds: dict[str, float])
         yield "A step trains one of the experts, and both are held."
     if model.has_experts and machine.loops_over_experts(model.precision):
         yield f"{NO_GROUPED_KERNEL} The step's time counts that."
-    if len(job.network.roles) > 1:
+    if job.network.calls_by_block:
+        yield "Weights are taken to be gathered or fetched twice in a micro-batch, but a rollout does so in each call."
+    elif len(job.network.roles) > 1:
         yield "Every step is taken to update all of the objective's trainable roles."
     if config.trainer.compile:
         yield "The model is planned without trainer.compile, which should make it faster and no larger."

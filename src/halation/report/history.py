@@ -1,12 +1,13 @@
 """A history holds `metrics.jsonl` as curves. Each update reads only the lines that are new."""
 
-import json
 from array import array
 from collections import defaultdict, deque
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from halation.training.metric_rows import parse_row
 
 _LARGEST = 1e100  # Larger values are left out, so that sums and axes stay finite.
 _IN_EVERY_STEP = ("data_wait", "tokenizer", "model", "optimizer", "other")
@@ -43,7 +44,7 @@ class History:
         with self._path.open("rb") as file:
             file.seek(self._offset)
             for line in file:
-                row = _parse(line)
+                row = parse_row(line)
                 self.is_cut_off = row is None and not line.endswith(b"\n")
                 if self.is_cut_off:  # The rest of it may be on its way.
                     break
@@ -66,11 +67,3 @@ class History:
             else:
                 self.latest[key] = value
                 self._points[key].extend((step, value))
-
-
-def _parse(line: bytes) -> dict[str, Any] | None:
-    try:
-        row = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    return row if isinstance(row, dict) and type(row.get("step")) is int and 0 <= row["step"] < 2**53 else None

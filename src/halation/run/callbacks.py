@@ -51,11 +51,16 @@ def build_callbacks(entries: dict[str, dict[str, Any] | None]) -> list[Callback]
     return callbacks
 
 
+def keys_of(kind: type) -> type[Section]:
+    """Return a section with the arguments of a built-in callback."""
+    fields: dict[str, Any] = {
+        key: (parameter.annotation, ... if parameter.default is parameter.empty else parameter.default)
+        for key, parameter in inspect.signature(kind).parameters.items()
+    }
+    return create_model(kind.__name__, __base__=Section, **fields)
+
+
 def _construct(name: str, kind: type[Callback], arguments: dict[str, Any]) -> Callback:
     if kind in BUILT_IN.values():
-        fields: dict[str, Any] = {
-            key: (parameter.annotation, ... if parameter.default is parameter.empty else parameter.default)
-            for key, parameter in inspect.signature(kind).parameters.items()
-        }
-        arguments = dict(validate(create_model(name, __base__=Section, **fields), arguments, ("callbacks", name)))
+        arguments = dict(validate(keys_of(kind), arguments, ("callbacks", name)))
     return construct(f"callbacks.{name}", kind, arguments)

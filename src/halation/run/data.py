@@ -46,6 +46,7 @@ def check_sources(config: Config, tokenizer: WanTokenizer) -> list[DataSource]:
         multiples.append(_check_sizes(config, tokenizer, str(source.size or data.size).split(","), size_key))
     sources = zip(data.to_sources(), multiples, strict=True)
     chosen = [each._replace(framing=replace(each.framing, multiple=multiple)) for each, multiple in sources]
+    chosen = [each._replace(reading=each.reading._replace(has_shots=needs.shots)) for each in chosen]
     captioning = data.default_caption or any(
         each.reading.caption_prefix or each.reading.caption_column for each in chosen
     )

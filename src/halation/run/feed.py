@@ -36,7 +36,12 @@ def least_micro_batches(config: Config, dataset: Dataset, model: Denoiser, data_
     return config.trainer.grad_accum_iter
 
 
-def check_has_pixels(dataset: Dataset, objective: Objective) -> None:
+def check_data_suits(dataset: Dataset, objective: Objective, data_ranks: int) -> None:
+    if objective.calls_by_block and data_ranks > 1 and len(lengths := np.unique(dataset.columns["frames"])) > 1:
+        raise HalationError(
+            f"the samples have from {lengths[0]} to {lengths[-1]} frames, and ranks that roll out clips of different "
+            "lengths would fall out of step; set data.frames to one length that every sample has"
+        )
     if objective.reads_pixels and dataset.has_prompts:
         raise HalationError(
             "the data has a file of prompts alone, which serves only objective.kind=dmd, and that only if no first "
@@ -52,7 +57,7 @@ class Feed:
     def __init__(
         self, config: Config, dataset: Dataset, order: SampleOrder, objective: Objective, layout: Layout
     ) -> None:
-        check_has_pixels(dataset, objective)
+        check_data_suits(dataset, objective, layout.data_ranks)
         data, parallel, model = config.data, config.parallel, objective.models[MODEL]
         self._reads_pixels = objective.reads_pixels
         self._model, self._world, self._threads = model, layout.world, data.num_workers

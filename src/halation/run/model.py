@@ -12,14 +12,20 @@ from halation.models.causal.model import BlockCausalModel
 from halation.models.denoiser import Denoiser
 from halation.objectives import FlowMatching, Objective
 from halation.objectives.base import MODEL
-from halation.objectives.dmd import DMD
-from halation.objectives.teacher_forcing import TeacherForcing
+from halation.objectives.dmd import DMD, MatchingKeys
+from halation.objectives.flow_matching import FlowKeys
+from halation.objectives.teacher_forcing import ForcingKeys, TeacherForcing
 from halation.run.config import Config
 from halation.run.importing import TARGET, construct, import_class
-from halation.sections import suggest
+from halation.sections import Section, suggest, validate
 from halation.tokenizer import WanTokenizer, load_tokenizer
 
 OBJECTIVES: dict[str, type[Objective]] = {"flow_matching": FlowMatching, "teacher_forcing": TeacherForcing, "dmd": DMD}
+OBJECTIVE_KEYS: dict[str, type[Section]] = {
+    "flow_matching": FlowKeys,
+    "teacher_forcing": ForcingKeys,
+    "dmd": MatchingKeys,
+}
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +56,10 @@ def choose_objective(config: Config) -> tuple[type[Objective], dict[str, Any]]:
         raise HalationError(f"objective has both a kind and a {TARGET}; remove one, or add objective.kind=null")
     if kind and str(kind) not in OBJECTIVES:
         raise HalationError(f"objective.kind: {kind} is not built in; {suggest(kind, OBJECTIVES)}")
-    return import_class("objective", target, Objective) if target else OBJECTIVES.get(kind, FlowMatching), arguments
+    if target:
+        return import_class("objective", target, Objective), arguments
+    validate(OBJECTIVE_KEYS[kind := kind or "flow_matching"], arguments, ("objective",))
+    return OBJECTIVES[kind], arguments
 
 
 def build_objective(config: Config, model: Denoiser) -> Objective:

@@ -61,6 +61,8 @@ def load_config(source: ConfigSource, overrides: Iterable[str] = ()) -> Config:
     _expand_toml(values["data"])
     values["data"]["cache"] = config.data.cache and _absolute(config.data.cache)
     change_sources(values, located)
+    if (objective := values["objective"]).get("kind") == "dmd" and isinstance(objective.get("teacher"), str):
+        objective["teacher"] = located(objective["teacher"])
     return validate(Config, values)
 
 

@@ -12,11 +12,12 @@ from halation.pretrained.pipeline import INDEX_FILE
 from halation.pretrained.single_file import is_weight_file
 from halation.run.config import Config
 from halation.run.reading import change_sources, located
-from halation.sections import validate
+from halation.sections import validate, within_limits
 
 
 def relocated(values: dict[str, Any], folder: Path, tokenizer: str | None, base: str | None) -> Config:
     """What lay inside the folder has moved with it, and what came from the base has moved with that."""
+    within_limits(Config, values)
     model = validate(Config, values).model
     if base and not (isinstance(model, FineTuneConfig) and model.base):
         raise HalationError(f"{folder} was trained from scratch; leave out --base")

@@ -15,6 +15,7 @@ from halation.data.order import derive_seed
 from halation.data.pixels import to_pixels
 from halation.errors import HalationError, Solver, check_range, check_sampler
 from halation.geometry import Size, check_frames, parse_size, trim_frames
+from halation.limits import MAX_NUM
 from halation.media import read_clip
 from halation.models import ClassConditionedModel, Denoiser, TextConditionedModel
 from halation.models.causal.model import BlockCausalModel
@@ -31,7 +32,7 @@ Streams = Iterator[tuple[str, BlockStream]]
 _FOR_TEXT = ("prompt", "negative_prompt", "task", "input", "last_frame", "actions", "size", "frames", "fps")
 _FROM_ENDS = "first_last_frame_to_video"
 _NUM_STEPS = 50  # for a model without a recipe
-_MAX_NUM, _MAX_SAMPLES = 100_000, 1_000_000  # of a class or a prompt, and of all classes together
+_MAX_SAMPLES = 1_000_000  # of all classes together
 
 
 @dataclass(frozen=True)
@@ -72,8 +73,8 @@ class SampleOptions:
             raise HalationError("this run's model takes text, not classes; use --prompt in place of --class-ids")
         if takes_classes and (given := [_flag(name) for name in _FOR_TEXT if getattr(self, name) is not None]):
             raise HalationError(f"this run's model takes --class-ids, and none of {', '.join(given)}")
-        if self.num is not None and not 1 <= self.num <= _MAX_NUM:
-            raise HalationError(f"--num must be 1 or more, and at most {_MAX_NUM:,}, not {self.num}")
+        if self.num is not None and not 1 <= self.num <= MAX_NUM:
+            raise HalationError(f"--num must be 1 or more, and at most {MAX_NUM:,}, not {self.num}")
         check_sampler(self.num_steps, self.cfg_scale, self.seed, self.solver, self.negative_prompt)
         check_limits(self.parsed_size, self.frames, self.fps, saved.config.model.most_frames())
         saved.check_strength(self.lora_strength)
@@ -81,6 +82,8 @@ class SampleOptions:
     def samples_of(self, model: Denoiser, saved: Saved) -> Samples:
         """Check the rest, read the files and embed the prompts. Only the first sample needs the model's weights."""
         sampler = self._sampler(model, saved)
+        if isinstance(model, BlockCausalModel):
+            self.streams_of(model, saved)  # It checks the prompts' marks of time.
         if isinstance(model, ClassConditionedModel):
             return _from_classes(model, self, sampler)
         if isinstance(model, TextConditionedModel):

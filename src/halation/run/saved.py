@@ -12,10 +12,11 @@ import torch
 
 from halation.data.batch import DataFacts
 from halation.errors import HalationError
+from halation.limits import MAX_STRENGTH
 from halation.models.config import FineTuneConfig
 from halation.models.denoiser import Denoiser
 from halation.models.exporter import INSIDE, exporter_of
-from halation.models.lora import MAX_STRENGTH, forget_init, scale_adapters
+from halation.models.lora import forget_init, scale_adapters
 from halation.models.materialize import Placement, materialize, starting_weights
 from halation.models.text_conditioned import TextConditionedModel
 from halation.objectives.base import MODEL, Objective
@@ -140,8 +141,9 @@ class Saved:
             fill(model.network, stored.items())
 
     def fingerprint(self) -> str:
-        folders = [self.checkpoint.path] if self.checkpoint else [self.path, *self.path.glob("transformer*")]
-        paths = (path for each in folders for path in each.glob("*.safetensors"))
+        if self.checkpoint:
+            return fingerprint(self.checkpoint.checksums)
+        paths = (path for each in (self.path, *self.path.glob("transformer*")) for path in each.glob("*.safetensors"))
         # The files of a second expert have the names of the first's.
         names = {path: f"2/{path.name}" if path.parent.name == "transformer_2" else path.name for path in paths}
         return fingerprint({name: file_checksum(path) for path, name in names.items()})
@@ -209,7 +211,7 @@ def open_saved(path: Path, tokenizer: str | None = None, base: str | None = None
         except (KeyError, TypeError) as error:
             raise HalationError(f"{path / RECORD_FILE} is damaged ({error!r}); export the run again") from error
         return Saved(path, record.step, config, facts, record.identity, None, record.cfg_scale, record.ema)
-    checkpoint = Checkpoints(RunFolder(path).checkpoints).latest(step)
+    checkpoint = Checkpoints(RunFolder(path).checkpoints, beside_run=True).latest(step)
     if checkpoint is None:
         fault = f"holds no checkpoints/ with a saved step, and no {RECORD_FILE}" if path.is_dir() else "does not exist"
         raise HalationError(f"{path} {fault}; name a run folder, as in job.path_local, or an export")

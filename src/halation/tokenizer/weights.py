@@ -17,6 +17,7 @@ from halation import files
 from halation.devices import computes_in, dtype_name
 from halation.errors import HalationError, check_format, first_few
 from halation.geometry import ENCODER_TIME_STAGES, STAGES, TEMPORAL_FACTOR, VAEShape
+from halation.limits import MAX_GIB
 from halation.sections import Section
 from halation.tokenizer.keys import diffusers_name, our_names
 from halation.tokenizer.memory import DEFAULT_BUDGET, GIB
@@ -36,7 +37,9 @@ log = logging.getLogger(__name__)
 class TokenizerConfig(Section):
     path: str = Field(min_length=1)
     dtype: Literal["auto", "float32", "bfloat16", "float16", "float64"] = "auto"
-    memory_budget_gib: PositiveFloat | None = None  # The default is a share of the device's free memory.
+    memory_budget_gib: PositiveFloat | None = Field(
+        default=None, le=MAX_GIB
+    )  # The default is a share of the device's free memory.
 
     @property
     def memory_budget(self) -> int | None:

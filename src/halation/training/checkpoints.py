@@ -5,10 +5,11 @@ A sharded run writes a file for each part and shard. A tensor is its rows in tho
 
 import json
 import logging
+import os
 import re
 import shutil
 import zlib
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,7 @@ class Checkpoint:
     step: int
     record: dict[str, Any]  # what the trainer saved beside the tensors
     shards: int
+    checksums: dict[str, int] = field(default_factory=dict)  # by file
     _open_files: dict[str, Any] = field(default_factory=dict)
 
     def names(self, part: str) -> list[str]:
@@ -77,8 +79,9 @@ class Checkpoint:
 class Checkpoints:
     """Every rank of `world` must call `save` and `latest`; the other methods that write are for the first rank."""
 
-    def __init__(self, folder: Path, world: World | None = None) -> None:
-        self._folder, self._world = folder, world or World()
+    def __init__(self, folder: Path, world: World | None = None, beside_run: bool = False) -> None:
+        """`beside_run` opens all of a checkpoint's files at once, so that a live run may remove it meanwhile."""
+        self._folder, self._world, self._beside_run = folder, world or World(), beside_run
 
     def steps(self) -> list[int]:
         names = (re.fullmatch(r"step_(\d{9})", path.name) for path in self._folder.glob("step_*"))
@@ -115,6 +118,8 @@ class Checkpoints:
         for step in reversed(steps if only is None or not steps else [only]):
             found = self._open(step)
             damage = [fault for fault in self._world.gather(found if isinstance(found, str) else None) if fault]
+            if damage and self._beside_run and step not in self.steps():  # A newer one has taken its place.
+                return self.latest(only)
             if isinstance(found, Checkpoint) and not damage:
                 for fault in faults if self._world.rank == 0 else ():
                     log.warning("Passing over a damaged checkpoint: %s", fault)
@@ -142,14 +147,25 @@ class Checkpoints:
             manifest = files.read_json(path / _MANIFEST)
         except HalationError as error:
             return str(error)
-        check_format(manifest.get("format_version", FORMAT_VERSION), FORMAT_VERSION, path)
+        if isinstance(version := manifest.get("format_version"), int):
+            check_format(version, FORMAT_VERSION, path)
         is_first_format = manifest.get("format_version") == 1 and {"crc32", "record"} <= manifest.keys()
         if manifest.pop(_OWN_CHECKSUM, None) != (None if is_first_format else _digest(manifest)):
             return f"{path / _MANIFEST} is not whole"
-        for name, checksum in list(manifest["crc32"].items())[self._world.rank :: self._world.size]:
-            if not (path / name).is_file() or file_checksum(path / name) != checksum:
-                return f"{path / name} is missing or does not match its checksum"
-        return Checkpoint(path, step, manifest["record"], manifest.get("shards", 1))
+        checksums, name = manifest["crc32"], ""
+        try:
+            with ExitStack() as stack:
+                held, opened = {}, {}
+                for name in checksums if self._beside_run else ():
+                    opened[name] = safe_open(path / name, "pt")  # It maps the file, which then outlasts its name.
+                for name in list(checksums)[self._world.rank :: self._world.size]:
+                    held[name] = stack.enter_context((path / name).open("rb"))
+                for name, file in held.items():
+                    if files.checksum(file, os.fstat(file.fileno()).st_size) != checksums[name]:
+                        raise OSError
+        except (OSError, SafetensorError, RuntimeError):
+            return f"{path / name} is missing or does not match its checksum"
+        return Checkpoint(path, step, manifest["record"], manifest.get("shards", 1), checksums, opened)
 
 
 def snapshot(parts: Parts) -> Parts:

@@ -2,20 +2,21 @@
 
 from typing import Literal
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
+from halation.limits import MAX_BATCH, MAX_STEPS
 from halation.sections import Section
 
 
 class TrainerConfig(Section):
-    max_iter: NonNegativeInt
-    grad_accum_iter: PositiveInt = 1
-    logging_iter: PositiveInt = 10
-    validation_iter: NonNegativeInt = 1000  # 0 for never
-    save_iter: PositiveInt = 1000
+    max_iter: NonNegativeInt = Field(le=MAX_STEPS)
+    grad_accum_iter: PositiveInt = Field(default=1, le=MAX_BATCH)
+    logging_iter: PositiveInt = Field(default=10, le=MAX_STEPS)
+    validation_iter: NonNegativeInt = Field(default=1000, le=MAX_STEPS)  # 0 for never
+    save_iter: PositiveInt = Field(default=1000, le=MAX_STEPS)
     save_in_background: bool | None = None
-    keep_last: PositiveInt | None = 3
-    max_skipped_steps: NonNegativeInt = 5  # in a row, for a non-finite loss or gradient
+    keep_last: PositiveInt | None = Field(default=3, le=MAX_STEPS)
+    max_skipped_steps: NonNegativeInt = Field(default=5, le=MAX_STEPS)  # in a row, for a non-finite loss or gradient
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     compile: bool = False
 

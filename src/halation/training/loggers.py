@@ -1,19 +1,22 @@
 """Where metrics and pictures go: `metrics.jsonl`, the terminal, TensorBoard and Weights & Biases."""
 
 import json
+import logging
 import math
 import os
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
 
 from halation import files
-from halation.errors import HalationError, require_extra
+from halation.errors import HalationError, first_few, require_extra
 from halation.sections import Section
 from halation.terminal import console
+from halation.training.metric_rows import read_rows
+
+log = logging.getLogger(__name__)
 
 
 class TensorBoardConfig(Section):
@@ -64,18 +67,6 @@ class Logger:
         self.close()
 
 
-def _whole_rows(path: Path) -> Iterator[tuple[bytes, dict[str, Any]]]:
-    for line in path.read_bytes().splitlines() if path.exists() else ():
-        try:
-            yield line, json.loads(line)
-        except ValueError:
-            continue
-
-
-def has_logged(path: Path, step: int, key: str) -> bool:
-    return any(row["step"] == step and key in row for _, row in _whole_rows(path))
-
-
 class JsonLines(Logger):
     def __init__(self, path: Path, resumed_step: int) -> None:
         """Drop the rows that the run is about to repeat, and any that a kill cut short."""
@@ -83,12 +74,18 @@ class JsonLines(Logger):
         self._written: set[tuple[int, str]] = set()  # of the resumed step, at which hooks may log again
         if not resumed_step and path.exists() and path.stat().st_size:  # of an attempt that never saved
             path.replace(files.unused_name(path.with_suffix(".unsaved.jsonl")))
+        odd = []
         with files.atomic(path) as scratch, scratch.open("wb") as kept:
-            for line, row in _whole_rows(path):
+            for line, row in read_rows(path):
+                if row is None:
+                    odd.append(repr(line[:60].decode(errors="replace")))
+                    continue
                 if row["step"] <= resumed_step:
                     kept.write(line + b"\n")
                 if row["step"] == resumed_step:
                     self._written.update((resumed_step, key) for key in row)
+        if odd:
+            log.warning("%s had lines that are no rows of metrics, which are dropped: %s", path, first_few(odd, 3))
 
     def scalars(self, step: int, values: dict[str, float]) -> None:
         # JSON has no NaN or infinity.

@@ -10,8 +10,9 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor, nn
 
 from halation.errors import HalationError, first_few
+from halation.limits import MAX_FACTOR, MAX_STEPS
 from halation.parallel.sharding import whole
-from halation.sections import Section
+from halation.sections import Factor, Section
 from halation.training.adam8bit import AdamW8bit, block_length
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -19,14 +20,16 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 class OptimizerConfig(Section):
     kind: Literal["adamw", "adamw8bit"] = "adamw"
-    lr: NonNegativeFloat = 1e-4
+    lr: NonNegativeFloat = Field(default=1e-4, le=MAX_FACTOR)
     betas: tuple[Beta, Beta] = (0.9, 0.999)
-    weight_decay: NonNegativeFloat = 0.0
-    warmup_steps: NonNegativeInt = 0
-    decay_steps: PositiveInt | None = None  # the step at which a cosine reaches `final_lr_ratio`; constant without
+    weight_decay: NonNegativeFloat = Field(default=0.0, le=MAX_FACTOR)
+    warmup_steps: NonNegativeInt = Field(default=0, le=MAX_STEPS)
+    decay_steps: PositiveInt | None = Field(
+        default=None, le=MAX_STEPS
+    )  # the step at which a cosine reaches `final_lr_ratio`; constant without
     final_lr_ratio: float = Field(default=0.1, ge=0, le=1)
-    grad_clip: PositiveFloat | None = 1.0
-    lr_multipliers: dict[str, NonNegativeFloat] = Field(default_factory=dict)  # by a part of a parameter's name
+    grad_clip: PositiveFloat | None = Field(default=1.0, le=1e15)
+    lr_multipliers: dict[str, Factor] = Field(default_factory=dict)  # by a part of a parameter's name
 
     def multiplier_key(self, name: str) -> str | None:
         return next((key for key in self.lr_multipliers if key in name), None)

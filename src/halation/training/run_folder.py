@@ -18,6 +18,7 @@ from halation.errors import HalationError, check_format
 
 FORMAT_VERSION = 1
 _DISK_DELAY_S = 65  # NFS may remember for a minute that a file was absent.
+_REMEDY = "delete it and resume the run, which loses only the id that W&B knows the run by"
 
 log = logging.getLogger(__name__)
 
@@ -72,15 +73,23 @@ class RunFolder:
     def claim(self) -> str:
         """Make this a run folder if it is not one yet, and give the run's id."""
         if not self.is_claimed():
-            for theirs in (self.config, self.metrics, self.skipped, self.scan, self.index):
+            has_lost_it = any(self.checkpoints.glob("step_*/checkpoint.json"))
+            for theirs in () if has_lost_it else (self.config, self.metrics, self.skipped, self.scan, self.index):
                 if theirs.exists():
                     kept = theirs.replace(files.unused_name(theirs.with_suffix(f".original{theirs.suffix}")))
                     log.warning("%s was not written by a run; it is now %s.", theirs, kept.name)
             files.write_text(self._record, json.dumps({"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex[:12]}))
-        return self.read_record()["id"]
+        if not (isinstance(run_id := self.read_record().get("id"), str) and run_id):
+            raise HalationError(f"{self._record} is damaged, as it has no id; {_REMEDY}")
+        return run_id
 
     def read_record(self) -> dict[str, Any]:
         """Refuses the folder of a later release."""
-        record = files.read_json(self._record)
-        check_format(record.get("format_version"), FORMAT_VERSION, self._record)
+        try:
+            record = files.read_json(self._record)
+        except HalationError as error:
+            raise HalationError(f"{error}; {_REMEDY}") from error
+        if not isinstance(version := record.get("format_version"), int):
+            raise HalationError(f"{self._record} is damaged, as it has no format_version; {_REMEDY}")
+        check_format(version, FORMAT_VERSION, self._record)
         return record

@@ -83,7 +83,7 @@ class Student(Gaussian):
         return Prediction({"vision": (noisy["vision"] - offset - gain * noisy["vision"]) / sigma}, Work())
 
 
-def distil_a_gaussian(mean, std, renoise, steps=600):
+def distil_a_gaussian(mean, std, renoise, steps=1000):
     """Return the values that the student then samples in its four steps."""
     objective = DMD(student := Student(Gaussian(mean, std), renoise), student_every=2)
     rates = {"model": 0.06, "critic": 0.1}

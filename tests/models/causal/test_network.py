@@ -62,6 +62,12 @@ def test_teacher_forcing_and_streaming_equal_diffusers_blocks_under_a_dense_mask
     torch.testing.assert_close(with_gradients(transformer, lambda *x: streamed(net, *x), *given), expected, **CLOSE)
 
 
+def test_a_transformer_in_float64_is_taken_too(transformer):
+    expected = CausalWan(transformer, 2).teacher_forced(*inputs(4))
+    found = CausalWan(transformer.double(), 2).teacher_forced(*(each.double() for each in inputs(4)))
+    torch.testing.assert_close(found, expected.double(), **CLOSE)
+
+
 def test_an_adapter_of_any_name_is_trained_and_the_transformer_stays_an_ordinary_one(transformer):
     net, given = CausalWan(transformer, 2), inputs(4)
     settings = peft.LoraConfig(r=2, lora_alpha=6, target_modules=["to_k", "to_v", "net.2"], init_lora_weights=False)

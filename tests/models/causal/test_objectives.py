@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import halation
-from halation.models.causal.shots import TRANSITION, cue_of, parse_shots, texts_of
+from halation.data.shots import TRANSITION, cue_of, parse_shots, texts_of
 from halation.models.wan import WanConfig
 from halation.objectives.dmd import DMD
 from halation.objectives.teacher_forcing import TeacherForcing

@@ -6,12 +6,13 @@ import torch
 from builders import assert_close_losses, assert_same_run, invoke, metric, run_halation, saved_steps, saved_tensors
 from models.wan.cases import edited
 from ranks import run_on_ranks
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from wan_pipelines import write_wan_variant
 
 import halation
 from halation import HalationError
 from halation.callbacks import Callback
+from halation.data.shots import from_time, parse_shots
 from halation.models.wan.names import to_wan
 from halation.parallel.sharding import local, whole
 
@@ -103,7 +104,37 @@ def test_an_export_records_its_blocks_and_teaches_a_student(
     assert results["frechet_motion"] > results["frechet_motion_floor"] > 0 and results["num_steps"] == 4
 
 
-def test_longlives_checkpoints_give_the_weights_that_they_hold(train_causal, tmp_path):
+def test_a_teacher_with_an_adapter_must_be_described_and_must_stay_the_same(train_causal, distilling, tmp_path):
+    def write_adapter(value):
+        pair = {"lora_A": torch.full((2, 24), value), "lora_B": torch.ones(24, 2)}
+        save_file({f"blocks.0.attn1.to_q.{name}.weight": x for name, x in pair.items()}, tmp_path / "a.safetensors")
+
+    write_adapter(0.1)
+    keys = [*distilling, LORA, f"model.lora.init={tmp_path / 'a.safetensors'}"]
+    with pytest.raises(HalationError, match=r"nothing says how that was trained; set objective\.attention"):
+        train_causal(*keys)
+    train_causal(*keys, "objective.attention=causal", "trainer.max_iter=0")
+    write_adapter(0.2)
+    with pytest.raises(HalationError, match="teachers' weights"):
+        train_causal(*keys, "objective.attention=causal")
+
+
+def test_ranks_may_not_roll_out_clips_of_different_lengths(causal_config):
+    keys = ["job.path_local=run", "objective.kind=dmd", "data.frames=37"]
+    with pytest.raises(HalationError, match="from 21 to 37 frames, and ranks"):
+        invoke("plan", causal_config, *keys, "--devices", 2, "--hardware", "H100")
+
+
+def test_a_prefix_opens_every_shot_and_previews_pass_over_marks_beyond_their_end(train_causal, run):
+    keys = ["data.caption_prefix=TOK ", "data.frames=13", "data.held_out=0", "trainer.max_iter=1", "data.fps=64"]
+    train_causal(*keys, "callbacks.video_preview={every_n: 1, num_steps: 1}")
+    captions = [each["caption"] for each in json.loads(invoke("data", run / "config.yaml", "--json"))["samples"]]
+    assert [shot.prompt for shot in parse_shots("", captions[1])] == ["TOK A cat", "TOK A dog"]
+    assert from_time(captions[2], 0.2) == "TOK A hen[cut 0.100000s]TOK An owl[0.900000s]TOK A bee"
+    assert list(run.glob("samples/*.mp4"))
+
+
+def test_longlives_checkpoints_give_the_weights_that_they_hold(train_causal, distilling, tmp_path):
     base = write_wan_variant(tmp_path / "base", "wan21-t2v-14b", heads=1, head_dim=128)
     weights = load_file(base / "transformer/diffusion_pytorch_model.safetensors")
     wrapped = {f"model._fsdp_wrapped_module.{to_wan(name)}": value + 1 for name, value in weights.items()}
@@ -123,6 +154,14 @@ def test_longlives_checkpoints_give_the_weights_that_they_hold(train_causal, tmp
         torch.save(held | rest, file)
         found = saved_tensors(train_causal(f"model.pretrained={file}", *parts, run=tmp_path / f"run{added}"))
         assert all(found["model", name].equal(value + added) for name, value in weights.items())
+
+    assert train_causal(
+        f"model.pretrained={base}",
+        *distilling,
+        f"objective.teacher={file}",
+        "trainer.max_iter=1",
+        run=tmp_path / "taught",
+    )
 
     torch.save({"generator_lora": adapter, "critic_lora": {}, "step": 1}, file)
     found = saved_tensors(
@@ -185,7 +224,7 @@ def test_what_does_not_fit_is_refused_before_anything_is_written(train_causal, d
         "holds no prompt": [*distilling, f"data.path={blank}"],
         "line 1 has a mark at 1 s after one at 2 s": [*distilling, f"data.path={unordered}", "data.held_out=0"],
         "renoise is for a distilled model": ["model.causal.renoise=true"],
-        "objective: student_every": [*distilling, "objective.student_every=0"],
+        "objective.student_every": [*distilling, "objective.student_every=0"],
     }.items():
         with pytest.raises(HalationError, match=message):
             train_causal(*keys)

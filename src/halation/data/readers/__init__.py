@@ -17,6 +17,7 @@ from halation.data.readers.sidecars import TEXT_SUFFIXES, find_sidecars
 from halation.data.readers.walk import is_document, is_named_as_media, list_files, suffix, top_folder
 from halation.data.readers.webdataset import is_webdataset, read_webdataset
 from halation.data.records import Listing, Note, Reading, Record
+from halation.data.shots import with_prefix
 from halation.errors import HalationError, first_few
 
 __all__ = ["RobotConfig", "list_records"]
@@ -45,7 +46,8 @@ def list_records(
 
 
 def _completed(captions: tuple[str, ...], reading: Reading) -> tuple[str, ...]:
-    return tuple((reading.caption_prefix or "") + text for text in captions or [reading.default_caption or ""])
+    prefixed = with_prefix if reading.has_shots else str.__add__
+    return tuple(prefixed(reading.caption_prefix or "", text) for text in captions or [reading.default_caption or ""])
 
 
 def _read(path: Path, robot: RobotConfig | None, for_classes: bool, reading: Reading) -> Listing:

@@ -16,6 +16,7 @@ from halation.data.readers.lerobot_meta import EpisodeEntry, Meta
 from halation.data.readers.parquet import open_parquet
 from halation.data.records import Episode, Listing, Reading, Record, Unusable
 from halation.errors import HalationError
+from halation.limits import MAX_SAMPLES
 from halation.media import Source
 from halation.sections import Section
 
@@ -28,7 +29,9 @@ class RobotConfig(Section):
 
     camera: str | None = None  # by default the first whose videos are on disk
     actions: list[str] = Field(default=["action"])  # columns, joined in this order; none for the video alone
-    segment_frames: PositiveInt | None = None  # cut each episode into samples of about this length
+    segment_frames: PositiveInt | None = Field(
+        default=None, le=MAX_SAMPLES
+    )  # cut each episode into samples of about this length
 
 
 class _Steps(NamedTuple):

@@ -4,9 +4,9 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from halation.data import shots
 from halation.data.batch import Cost, SampleShape
 from halation.flops import Work
-from halation.models.causal import shots
 from halation.models.causal.config import CausalConfig
 from halation.models.recipe import Recipe
 from halation.models.text_conditioned import TextConditionedModel

@@ -1,7 +1,7 @@
 """A clip of any length, made and decoded a block at a time."""
 
 from collections.abc import Iterator, Mapping
-from functools import partial
+from functools import cached_property, partial
 from numbers import Integral
 from typing import Any
 
@@ -11,14 +11,15 @@ from torch import Tensor
 from halation.data.batch import stand_in_batch
 from halation.data.order import derive_seed
 from halation.data.rng import SampleRNG, starting_noise
+from halation.data.shots import Cue, Shot, cue_of, last_mark, parse_shots
 from halation.errors import HalationError
 from halation.geometry import TEMPORAL_FACTOR, check_frames
+from halation.limits import MAX_FRAMES
 from halation.models.causal.model import BlockCausalModel
 from halation.models.causal.rollout import Rollout
-from halation.models.causal.shots import Cue, Shot, cue_of, parse_shots
 from halation.models.offload import release_checkpoints
 from halation.models.parking import making_room
-from halation.models.tasks import MAX_FRAMES, check_limits
+from halation.models.tasks import check_limits
 from halation.models.text_conditioned import Generation
 from halation.models.tokens import Inputs, Tokens, unpatchify
 from halation.tokenizer.block_decoder import BlockDecoder
@@ -37,12 +38,8 @@ class BlockStream(Iterator[Tensor]):
         self._shots, self._cut_block = parse_shots(_PROMPT, asked.prompt), 0
         self._span = TEMPORAL_FACTOR * model.causal.frames_per_block
         self._block = self._made = 0  # the next block, and the frames so far
-        self._blocks = self._generate()
-        if (last := self._shots[-1].start) and last * asked.fps >= asked.frames:
-            raise HalationError(
-                f"the prompt has a mark at {last:g} s, and {asked.frames} frames at {asked.fps:g} fps end before it; "
-                "ask for more frames"
-            )
+        self._cuts: list[int] = []  # in latent frames
+        self._rollout, self._decoder = Rollout(model, asked.recipe), BlockDecoder(model.tokenizer)
 
     @classmethod
     def start(
@@ -54,6 +51,11 @@ class BlockStream(Iterator[Tensor]):
         asked = model.resolve(task, by_frame.pop(0), frames=frames and min(check_frames(frames), MAX_FRAMES), **options)
         asked, switches = asked._replace(frames=frames or asked.frames), dict[int, str]()
         span = TEMPORAL_FACTOR * model.causal.frames_per_block
+        if (last := last_mark(asked.prompt)) * (asked.fps or 1e9) >= asked.frames:
+            raise HalationError(
+                f"the prompt has a mark at {last:g} s, and {asked.frames} frames at {asked.fps:g} fps end before it; "
+                "ask for more frames"
+            )
         for frame, prompt in by_frame.items():
             block = -(-(frame + 3) // span)  # the first that begins at the frame or after it
             if block * span - 3 >= asked.frames or block in switches:
@@ -73,30 +75,26 @@ class BlockStream(Iterator[Tensor]):
         self._switches, self._cut_block = {self._block: prompt}, self._block * cut
 
     def __next__(self) -> Tensor:
-        return next(self._blocks)
-
-    def _generate(self) -> Iterator[Tensor]:
-        model, asked, cuts = self._model, self.asked, list[int]()
-        rollout, decoder = Rollout(model, asked.recipe), BlockDecoder(model.tokenizer)
-        release_checkpoints(model.network)
+        model, asked = self._model, self.asked
+        if self._made == asked.frames:
+            raise StopIteration
+        start, cue = self._block * model.causal.frames_per_block, self._cue()
+        self._cuts += [start] * cue.is_cut
+        texts = [cue.text, *[asked.recipe.negative_prompt] * (asked.recipe.cfg_scale != 1)]
+        model.embed_expected()
         with model.sampling():
-            opening = self._opening()
-        room = model.tokenizer_bytes(asked._replace(frames=self._span + 1), decoding=True)
-        while self._made < asked.frames:
-            start, cue = self._block * model.causal.frames_per_block, self._cue()
-            cuts += [start] * cue.is_cut
-            texts = [cue.text, *[asked.recipe.negative_prompt] * (asked.recipe.cfg_scale != 1)]
-            model.embed_expected()
-            with model.sampling():
-                branches = [model.with_prompt(model.block_of(opening, start), _PROMPT, text, cuts) for text in texts]
-                tokens = rollout.denoise(branches, partial(self._noise, branches[0]))
-                latents = unpatchify(tokens["vision"], branches[0].shapes[0], model.patch_size)
-                with making_room(model, room):
-                    pixels = model.decode(latents, decoder)[0, :, : asked.frames - self._made]
-                self._block, self._made = self._block + 1, self._made + pixels.shape[1]
-                if self._made < asked.frames:
-                    rollout.remember(branches, tokens)
-            yield pixels
+            block = model.block_of(self._opening, start)
+            branches = [model.with_prompt(block, _PROMPT, text, self._cuts) for text in texts]
+            tokens = self._rollout.denoise(branches, partial(self._noise, block))
+            latents = unpatchify(tokens["vision"], block.shapes[0], model.patch_size)
+            with making_room(model, model.tokenizer_bytes(asked._replace(frames=self._span + 1), decoding=True)):
+                pixels = model.decode(latents, self._decoder)[0, :, : asked.frames - self._made]
+            self._block, self._made = self._block + 1, self._made + pixels.shape[1]
+            if self._made < asked.frames:
+                self._rollout.remember(branches, tokens)
+            else:  # The next clip needs their memory.
+                del self._rollout, self._decoder, self._opening
+        return pixels
 
     def _cue(self) -> Cue:
         if self._block in self._switches:
@@ -104,10 +102,12 @@ class BlockStream(Iterator[Tensor]):
             return Cue(self._shots[0].prompt, 0 < self._block == self._cut_block)
         return cue_of(self._shots, self._block, self._model.causal.frames_per_block, self.asked.fps)
 
+    @cached_property
     def _opening(self) -> Inputs:
         """Prepare the first blocks, which alone depend on a given frame."""
         model, asked, block = self._model, self.asked, self._model.causal.frames_per_block
         frames = -(-max(model.opening_frames, 1) // block) * block
+        release_checkpoints(model.network)
         latents = torch.zeros(1, model.tokenizer.latent_ch, frames, *self._grid, device=model.device)
         batch = stand_in_batch([asked.seed], model.device, asked.fps)
         batch["tasks"] = [asked.task]

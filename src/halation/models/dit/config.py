@@ -6,6 +6,7 @@ import torch
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from halation.data.batch import DataFacts
+from halation.limits import MAX_HEADS, MAX_LAYERS, MAX_SHIFT, MAX_SIDE, MAX_WIDTH
 from halation.models.config import DataNeeds, ModelConfig
 from halation.models.dit.model import DiTExporter, DiTModel
 from halation.tokenizer import WanTokenizer
@@ -17,12 +18,12 @@ PRESETS = {"S": (12, 384, 6), "B": (12, 768, 12), "L": (24, 1024, 16), "XL": (28
 class DiTConfig(ModelConfig):
     kind: Literal["dit"] = "dit"
     preset: Literal["S", "B", "L", "XL"] = "S"
-    depth: PositiveInt | None = None  # Each of these three overrides the preset.
-    hidden_size: PositiveInt | None = None
-    num_heads: PositiveInt | None = None
-    patch_size: PositiveInt = 2
+    depth: PositiveInt | None = Field(default=None, le=MAX_LAYERS)  # Each of these three overrides the preset.
+    hidden_size: PositiveInt | None = Field(default=None, le=MAX_WIDTH)
+    num_heads: PositiveInt | None = Field(default=None, le=MAX_HEADS)
+    patch_size: PositiveInt = Field(default=2, le=MAX_SIDE)
     class_dropout: float = Field(default=0.1, ge=0, lt=1)
-    shift: PositiveFloat = 1.0
+    shift: PositiveFloat = Field(default=1.0, le=MAX_SHIFT)
 
     @property
     def sizes(self) -> dict[str, int]:

@@ -2,20 +2,21 @@
 
 import logging
 import math
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from halation.data.batch import DataFacts
 from halation.geometry import TIERS, Size, parse_size
+from halation.limits import MAX_FACTOR, MAX_HEADS, MAX_LAYERS, MAX_TOKENS, MAX_WIDTH
 from halation.models.config import DataNeeds, FineTuneConfig
 from halation.models.denoiser import Denoiser
 from halation.models.exporter import Exporter
 from halation.models.mot.language_model import LanguageModel
 from halation.models.tasks import TASKS
 from halation.pretrained.identity import base_identity
-from halation.sections import Section, suggest
+from halation.sections import Factor, Section, suggest
 from halation.terminal import is_first_rank
 from halation.tokenizer import WanTokenizer
 
@@ -69,31 +70,33 @@ class MoTConfig(FineTuneConfig):
     kind: Literal["mot"] = "mot"
     pretrained: str | None = Field(default=None, min_length=1)
     preset: Literal["small", "2B", "Nano", "Super", "30B-A3B"] = "small"
-    hidden_size: PositiveInt | None = None  # From here to `mlp_only_layers`, each overrides the preset.
-    num_hidden_layers: PositiveInt | None = None
-    num_attention_heads: PositiveInt | None = None
-    num_key_value_heads: PositiveInt | None = None
-    head_dim: PositiveInt | None = None
-    intermediate_size: PositiveInt | None = None
-    rope_theta: float | None = Field(default=None, gt=1)
-    num_experts: NonNegativeInt | None = None
-    num_experts_per_tok: PositiveInt | None = None
-    moe_intermediate_size: PositiveInt | None = None
-    decoder_sparse_step: PositiveInt | None = None
-    mlp_only_layers: tuple[NonNegativeInt, ...] | None = None
-    balance_weight: NonNegativeFloat = 0.001
+    hidden_size: PositiveInt | None = Field(
+        default=None, le=MAX_WIDTH
+    )  # From here to `mlp_only_layers`, each overrides the preset.
+    num_hidden_layers: PositiveInt | None = Field(default=None, le=MAX_LAYERS)
+    num_attention_heads: PositiveInt | None = Field(default=None, le=MAX_HEADS)
+    num_key_value_heads: PositiveInt | None = Field(default=None, le=MAX_HEADS)
+    head_dim: PositiveInt | None = Field(default=None, le=MAX_HEADS)
+    intermediate_size: PositiveInt | None = Field(default=None, le=MAX_WIDTH)
+    rope_theta: float | None = Field(default=None, gt=1, le=1e15)
+    num_experts: NonNegativeInt | None = Field(default=None, le=MAX_HEADS)
+    num_experts_per_tok: PositiveInt | None = Field(default=None, le=MAX_HEADS)
+    moe_intermediate_size: PositiveInt | None = Field(default=None, le=MAX_WIDTH)
+    decoder_sparse_step: PositiveInt | None = Field(default=None, le=MAX_LAYERS)
+    mlp_only_layers: tuple[Annotated[int, Field(ge=0, le=MAX_LAYERS)], ...] | None = None
+    balance_weight: NonNegativeFloat = Field(default=0.001, le=MAX_FACTOR)
     language_model: str | None = None
     text_tokenizer: str | None = None
-    max_text_tokens: PositiveInt = 2048
+    max_text_tokens: PositiveInt = Field(default=2048, le=MAX_TOKENS)
     freeze_und: bool = False
     predict_text_tokens: bool = False
     caption_dropout: float = Field(default=0.1, ge=0, lt=1)
-    tasks: dict[str, NonNegativeFloat] | None = None
-    embodiment: NonNegativeInt = 0
-    action_dim: PositiveInt | None = None  # the pretrained model's, or else 32
-    action_weight: NonNegativeFloat = 10.0
+    tasks: dict[str, Factor] | None = None
+    embodiment: NonNegativeInt = Field(default=0, le=MAX_HEADS)
+    action_dim: PositiveInt | None = Field(default=None, le=MAX_HEADS)  # the pretrained model's, or else 32
+    action_weight: NonNegativeFloat = Field(default=10.0, le=MAX_FACTOR)
     sound: SoundConfig = SoundConfig()
-    token_budget: PositiveInt | None = 16384
+    token_budget: PositiveInt | None = Field(default=16384, le=MAX_TOKENS)
 
     @property
     def sizes(self) -> dict[str, Any]:

@@ -10,10 +10,10 @@ from pydantic import Field, PositiveInt, field_validator, model_validator
 from halation.data.batch import DataFacts
 from halation.errors import HalationError
 from halation.hub import at_revision, is_repository, resolve_commit
+from halation.limits import MAX_FRAMES, MAX_STREAMED_FRAMES, MAX_TOKENS
 from halation.models.causal.config import DISTILLED_STEPS, CausalConfig
 from halation.models.config import DataNeeds, EarlierRun, FineTuneConfig
 from halation.models.starter import Starter
-from halation.models.tasks import MAX_FRAMES, MAX_STREAMED_FRAMES
 from halation.models.wan.causal.model import CausalWanModel
 from halation.models.wan.cleaning import telling_captions, used_ftfy
 from halation.models.wan.experts import HIGH, LOW
@@ -33,6 +33,7 @@ from halation.pretrained.identity import (
     WEIGHTS_KEY,
     base_identity,
 )
+from halation.pretrained.pipeline import OWN_KEY
 from halation.pretrained.single_file import is_weight_file
 from halation.sections import suggest
 from halation.terminal import is_first_rank
@@ -55,7 +56,7 @@ class WanConfig(FineTuneConfig):
     chunk_tokens: int | None = Field(default=None, ge=1, le=2**24)
     caption_dropout: float = Field(default=0.1, ge=0, lt=1)
     image_to_video: float | None = Field(default=None, ge=0, le=1)  # the share of clips whose first frame is given
-    token_budget: PositiveInt | None = 32768  # holds 81 frames at 832x480
+    token_budget: PositiveInt | None = Field(default=32768, le=MAX_TOKENS)  # holds 81 frames at 832x480
     causal: CausalConfig | None = None
     _file_expert: str = "both"  # A copy that is made for the other expert must not take a lone file for that one.
 
@@ -74,7 +75,7 @@ class WanConfig(FineTuneConfig):
         return bool(keys.get("variant") or isinstance(source, list) or (source and transformer_paths(str(source))))
 
     def data_needs(self) -> DataNeeds:
-        return DataNeeds("captions", size_multiple=WanModel.patch_size)
+        return DataNeeds("captions", size_multiple=WanModel.patch_size, shots=bool(self.causal))
 
     def end_frames(self) -> int:
         return count_end_frames(self.open_pipeline())
@@ -133,6 +134,9 @@ class WanConfig(FineTuneConfig):
         return self.model_copy(update={"ftfy": bool(was or self.ftfy)})
 
     def with_choices_made(self) -> Self:
+        trained = self.open_pipeline().config(HIGH).get(OWN_KEY, {}).get("causal")
+        if trained is not None and not self.causal and is_first_rank():
+            log.warning("%s is block-causal, but without model.causal it learns to attend both ways.", self.base)
         return self.model_copy(update={"variant": self._recognised(), "ftfy": self.ftfy is not False})
 
     def exporter(self) -> type[WanExporter]:

@@ -17,6 +17,7 @@ def in_groups(x: Tensor, modulation: Tensor) -> Tensor:
 
 
 def modulate(x: Tensor, gain: Tensor, shift: Tensor, eps: float) -> Tensor:
+    gain, shift = gain.float(), shift.float()
     if gain.shape[:2] == (1, 1):  # The norm's own kernel can apply it.
         return F.layer_norm(x.float(), x.shape[2:], gain[0, 0], shift[0, 0], eps).to(x.dtype)
     normalised = in_groups(F.layer_norm(x.float(), x.shape[2:], eps=eps), gain)

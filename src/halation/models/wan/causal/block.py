@@ -11,6 +11,8 @@ from torch import Tensor
 from halation.models.wan.block import BlockInputs, WanBlock, attend_to_context
 from halation.models.wan.causal.sight import Heads, Sight
 
+_MOST_GRAPHS = 64
+
 
 class Copy(NamedTuple):
     """The clean or the noisy copy of a clip. Each is shared out evenly, so that every rank has its part of the loss."""
@@ -34,6 +36,11 @@ class Passed(NamedTuple):
 
 class CausalBlock(WanBlock):
     """It changes no cache, so a checkpoint that runs it again after a rollout finds the same keys."""
+
+    def compile(self, **options: Any) -> None:
+        """A distillation has clips and blocks, with gradients and without, and each needs graphs of its own."""
+        torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, _MOST_GRAPHS)
+        super().compile(**options)
 
     def _first_half(self, x: Any, shared: Any) -> Any:
         mixed, window, past = [], list[Tensor](), shared.past

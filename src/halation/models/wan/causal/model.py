@@ -11,11 +11,11 @@ from torch import Tensor
 
 from halation.data.batch import Batch, Clips, DataFacts, SampleShape
 from halation.data.rng import SampleRNG
+from halation.data.shots import cue_of, parse_shots
 from halation.errors import HalationError
 from halation.flops import Work
 from halation.geometry import Size
 from halation.models.causal.model import BlockCausalModel, Sees
-from halation.models.causal.shots import cue_of, parse_shots
 from halation.models.causal.stream import BlockStream
 from halation.models.conditions import Captioned
 from halation.models.recipe import Recipe
@@ -143,6 +143,8 @@ class CausalWanModel(WanModel, BlockCausalModel):
         return Work(forward_flops=work.forward_flops)
 
     def scorers(self, source: str | None, sees: Sees | None) -> tuple[BlockCausalModel, BlockCausalModel]:
+        if self.config.caption_dropout not in (0, type(self.config).model_fields["caption_dropout"].default):
+            raise HalationError("a distilled model needs no guidance, so no caption is dropped; remove caption_dropout")
         config, sees = teacher_settings(self, source, sees)
         critic, teacher = (CausalWanModel(config, self.facts, self.tokenizer, self.precision) for _ in range(2))
         for model in (critic, teacher):

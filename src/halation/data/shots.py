@@ -56,6 +56,23 @@ def _shots(caption: str) -> Sequence[Shot]:
     return [Shot(start, opening.lstrip() + text, is_cut and start > 0) for start, text, is_cut in later]
 
 
+def with_prefix(prefix: str, caption: str) -> str:
+    """Return the caption with a prefix that opens each of its prompts."""
+    is_implied = len(shots := _shots(caption)) > 1 and len(shots) > len(_MARK.findall(caption))
+    return prefix + "[0s]" * is_implied + caption
+
+
+def last_mark(caption: str) -> float:
+    return max(shot.start for shot in _shots(caption))
+
+
+def from_time(caption: str, start: float) -> str:
+    """Return the caption of what follows `start` seconds."""
+    shots = _shots(caption)
+    later = [f"[{'cut ' * x.is_cut}{max(x.start - start, 1e-6):f}s]{x.prompt}" for x in shots if x.start > start]
+    return "".join([shots[len(shots) - len(later) - 1].prompt, *later]) if start else caption
+
+
 def texts_of(shots: Sequence[Shot]) -> list[str]:
     """Return every text that a block may be told. A shot may be too short for a block, and so pass on its cut."""
     first_cut = next((place for place, shot in enumerate(shots) if shot.is_cut), len(shots))
