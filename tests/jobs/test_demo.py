@@ -4,7 +4,13 @@ import sys
 from pathlib import Path
 
 import pytest
-from builders import metric, run_halation
+from builders import invoke, metric, run_halation
+from moving_digits import Judge
+
+from halation import read_clip
+from halation.data.shots import parse_shots
+from halation.jobs.video_demo import job as video_demo
+from halation.jobs.video_demo.digits import DIRECTIONS, FPS, UNSEEN, caption, write_clips
 
 ACCURACY = Path(__file__).parents[2] / "benchmarks/sample_accuracy.py"
 
@@ -19,3 +25,18 @@ def test_the_demo_draws_the_digits_asked_for(run, compiler):
     assert metric(run, "mfu/avg_flops_per_step")
     scores = subprocess.run([sys.executable, ACCURACY, run, "--num", "20"], capture_output=True, text=True, check=True)
     assert float(re.search(r"generated: (\S+)", scores.stdout)[1]) >= 0.9
+
+
+def test_the_video_demos_clips_show_what_their_captions_say_and_its_parts_fit_together(run, monkeypatch):
+    """`benchmarks/moving_digits.py` judges the whole demo, which takes minutes."""
+    write_clips(run / "clips", 40)
+    judge, pairs = Judge(), {caption(digit, way): (digit, way) for digit in range(10) for way in DIRECTIONS}
+    for path in run.glob("clips/*.mp4"):
+        shots, clip = parse_shots("", path.with_suffix(".txt").read_text()), read_clip(path)
+        assert judge(clip[:9]) == pairs[shots[0].prompt]
+        assert judge(clip[max(round(shots[-1].start * FPS) - 1, 0) :])[1] == pairs[shots[-1].prompt][1]
+        assert not {pairs[shot.prompt] for shot in shots} & set(UNSEEN)
+    for name, value in {"_TOKENIZER_STEPS": 4, "_STEPS": 3, "_SHOWN_STEPS": 1, "_SHOWN_FRAMES": 9}.items():
+        monkeypatch.setattr(video_demo, name, value)
+    assert str(run / "samples/stream.mp4") in invoke("demo", "--video", "--out", run)
+    assert read_clip(run / "samples/stream.mp4").shape == (9, 102, 1020, 3)
