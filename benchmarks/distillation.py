@@ -1,7 +1,7 @@
 """Distil the video demo's model to four steps, from prompts alone, and compare the student with its teacher.
 
-The prompts are the pairs of digit and direction that the teacher was trained on. `moving_digits.py` judges the other
-pairs, and the distance is `halation eval`'s on motion, against the demo's clips. The teacher is given several scales of
+The prompts are the captions that the teacher was trained on. `moving_digits.py` judges the pairs that they
+lack, and the distance is `halation eval`'s on motion, against the demo's clips. The teacher is given several scales of
 guidance, each of which doubles its work but for 1. Further arguments are keys of the student's config.
 """
 
@@ -9,28 +9,28 @@ import argparse
 from pathlib import Path
 
 from markdown_table import table
-from moving_digits import SEEN, UNSEEN, accuracy
+from moving_digits import UNSEEN, accuracy
 
 import halation
 from halation.cli import app
 from halation.evaluate import Sampling, evaluate, open_run
-from halation.jobs.video_demo.digits import FPS, FRAMES, SIDE, caption
+from halation.jobs.video_demo.digits import FPS, FRAMES, SIDE
 from halation.run.saved import open_saved
 
-STEPS = 1500
+STEPS = 1000
 
 
 def distil(demo, out, overrides):
     if not (teacher := out / "teacher").exists():
         app(["export", str(demo), "--out", str(teacher), "--dtype", "float32"], standalone_mode=False)
-    (prompts := out / "prompts.txt").write_text("\n".join(caption(*pair) for pair in SEEN))
+    (prompts := out / "prompts.txt").write_text("\n".join(x.read_text() for x in sorted(demo.glob("clips/*.txt"))))
     data = {"path": prompts, "size": f"{SIDE}x{SIDE}", "frames": FRAMES, "fps": FPS}
     config = {
         "job": {"path_local": out / "student"},
         "data": data | {"global_batch_size": 16, "held_out": 0},
         "tokenizer": {"dtype": "float32"},
         "model": {"pretrained": teacher, "causal": open_saved(demo).config.model.causal.stated()},
-        "objective": {"kind": "dmd", "cfg_scale": 1.5},
+        "objective": {"kind": "dmd", "cfg_scale": 4},
         "optimizer": {"lr": 5e-5, "betas": [0, 0.999], "grad_clip": 10, "lr_multipliers": {"critic.": 4}},
         "trainer": {"max_iter": STEPS, "logging_iter": 100, "save_iter": 500, "precision": "float32"},
     }

@@ -80,6 +80,8 @@ def main():
             rows.append({"Family": family, **sizes, "Growth": f"{late / early - 1:+.1%}"})
             print(rows[-1], file=sys.stderr)
     print(table(rows))
+    if grown := [row["Family"] for row in rows if float(row["Growth"].rstrip("%")) > 5]:
+        sys.exit(f"Memory grew by more than 5% in {', '.join(grown)}")
 
 
 if __name__ == "__main__":

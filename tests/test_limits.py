@@ -63,7 +63,7 @@ def test_every_number_has_a_limit_past_which_it_is_refused_by_name(tmp_path_fact
     ("command", "words", "named"),
     [
         ("train", ["data.global_batch_size=1000000000"], "data.global_batch_size: it must be at most 262,144"),
-        ("train", ["data.size=64000x64000"], "data.size: .* 8,192, and 64000x64000"),
+        ("train", ["data.size=64000x64000"], "data.size: .* 8,192, not as in 64000x64000"),
         ("sample", ["--fps", "1e12"], "--fps"),
         ("sample", ["--num", "1000000000"], "--num'"),
         ("sample", ["--num-steps", "10000000000"], "--num-steps"),

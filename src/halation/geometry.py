@@ -32,7 +32,7 @@ def parse_size(text: str) -> Size:
     if not match:
         raise HalationError(f"{text!r} is not a size; write WIDTHxHEIGHT, such as 256x256")
     if max(size := Size(int(match[1]), int(match[2]))) > MAX_SIDE:
-        raise HalationError(f"each side of a size (--size) must be from 1 to {MAX_SIDE:,}, and {size} has a longer one")
+        raise HalationError(f"each side of a size or --size must be from 1 to {MAX_SIDE:,}, not as in {size}")
     return size
 
 

@@ -1,4 +1,4 @@
-"""A second SIGTERM or Ctrl-C ends the process, whatever its main thread is doing."""
+"""A second SIGTERM or Ctrl-C ends the process, even while its main thread waits in a collective or a kernel."""
 
 import multiprocessing
 import os
@@ -14,7 +14,7 @@ _UNWINDING_S = 2  # that the process then has to remove its scratch files and en
 
 def _echo_seconds() -> float:
     """One request to stop may arrive twice within this time: a launcher passes on what the whole group has had."""
-    return 2.0 if "TORCHELASTIC_RUN_ID" in os.environ or "SLURM_JOB_ID" in os.environ else 0.05
+    return 0.5 if "TORCHELASTIC_RUN_ID" in os.environ or "SLURM_JOB_ID" in os.environ else 0.05
 
 
 def end_on_second_signal() -> None:
@@ -31,9 +31,15 @@ def _watch(pipe: int) -> None:
     next(stops)
     echoes_until = time.monotonic() + _echo_seconds()
     second = next(number for number in stops if time.monotonic() > echoes_until)
-    time.sleep(_UNWINDING_S)
-    for worker in multiprocessing.active_children():  # Loader workers ignore these signals.
-        with suppress(OSError, ValueError):
+    (timer := threading.Timer(_UNWINDING_S, _end, [128 + second])).daemon = True
+    timer.start()
+    with suppress(OSError):  # The first Ctrl-C may have ended the reader of this pipe.
+        os.write(2, b"Stopping at once, on a second signal.\n")
+
+
+def _end(status: int) -> None:
+    try:
+        for worker in multiprocessing.active_children():  # Loader workers ignore these signals.
             worker.kill()
-    os.write(2, b"Stopped at once, by a second signal.\n")
-    os._exit(128 + second)
+    finally:
+        os._exit(status)

@@ -2,7 +2,7 @@
 
 MAX_STEPS = 10**12  # of training, and between its events
 MAX_BATCH = 2**18
-MAX_SAMPLES = 10**9
+MAX_SAMPLES = 10**12
 MAX_RANKS = 65_536
 MAX_WORKERS = 1024
 MAX_SIDE = 8192  # pixels

@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -16,15 +17,27 @@ ACCURACY = Path(__file__).parents[2] / "benchmarks/sample_accuracy.py"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("compiler", [True, False])
-def test_the_demo_draws_the_digits_asked_for(run, compiler):
-    result = run_halation("demo", "--out", run, env={} if compiler else {"CXX": "no-such-compiler"})
+def test_the_demo_draws_the_digits_asked_for(run):
+    result = run_halation("demo", "--out", run)
     assert result.returncode == 0, result.stderr
     assert Path(re.search(r"grid is at (.*)", result.stdout)[1]).is_file()
-    assert ("Compiled the tokenizer" in result.stderr) == compiler != ("needs a C++ compiler" in result.stderr)
+    assert "Compiled the tokenizer" in result.stderr and "needs a C++ compiler" not in result.stderr
     assert metric(run, "mfu/avg_flops_per_step")
     scores = subprocess.run([sys.executable, ACCURACY, run, "--num", "20"], capture_output=True, text=True, check=True)
     assert float(re.search(r"generated: (\S+)", scores.stdout)[1]) >= 0.9
+
+
+@pytest.mark.slow
+def test_without_a_compiler_the_demo_says_so_and_runs_to_its_end(run):
+    """The eager tokenizer gives the same latents, so a short run shows all that differs from the one above."""
+    shortened = (
+        "import halation.cli, halation.jobs.demo as d; d._TOKENIZER_STEPS, d._STEPS = 4, 12; halation.cli.main()"
+    )
+    command, env = [sys.executable, "-c", shortened, "demo", "--out", run], os.environ | {"CXX": "no-such-compiler"}
+    result = subprocess.run(command, capture_output=True, text=True, env=env)
+    assert result.returncode == 0, result.stderr
+    assert Path(re.search(r"grid is at (.*)", result.stdout)[1]).is_file()
+    assert "needs a C++ compiler" in result.stderr and "Compiled the tokenizer" not in result.stderr
 
 
 def test_the_video_demos_clips_show_what_their_captions_say_and_its_parts_fit_together(run, monkeypatch):

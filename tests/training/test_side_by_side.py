@@ -1,6 +1,7 @@
 """Commands beside a live run or beside one another, and what a killed one leaves behind."""
 
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -73,8 +74,8 @@ def test_an_odd_line_of_metrics_is_dropped_with_a_notice(train, run, finished_ru
 def test_a_damaged_record_is_named_and_its_remedy_loses_nothing(config_path, train, run, finished_run):
     (record := train("trainer.max_iter=9") / "run.json").write_text('{"format_version": 1}')
     result = run_halation("train", config_path, f"job.path_local={run}")
-    assert result.returncode == 2 and f"{record} is damaged, as it has no id; delete it and resume" in result.stderr
-    record.unlink()
+    assert result.returncode == 2 and f"{record} is damaged, as it has no id; restore it" in result.stderr
+    record.write_text(re.search(r"replace its text with (\{.*\})", result.stderr)[1])
     assert_same_run(train(), finished_run)
 
 
@@ -90,10 +91,28 @@ def test_any_other_file_of_a_run_may_be_damaged_too(train, run, tmp_path, conten
     for name in (*names, "checkpoints/step_000000004/checkpoint.json"):
         assert (run / name).exists()
         (run / name).write_text(content)
-    with pytest.raises(HalationError, match=r"run\.json.*; delete it and resume"):
+    with pytest.raises(HalationError, match=r"run\.json.*; restore it"):
         train(*keys, "trainer.max_iter=5")
     (run / "run.json").unlink()
     assert saved_steps(train(*keys, "trainer.max_iter=5")) == [3, 5]
+
+
+@pytest.mark.parametrize(
+    "change", [{"identity": {}}, {"cfg_scale": "x"}, {"data": {"size": [32, 32], "class_names": None}}]
+)
+def test_a_damaged_record_of_an_export_is_named(finished_run, tmp_path, change):
+    invoke("export", finished_run, "--out", tmp_path / "out")
+    record = tmp_path / "out/halation.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | change))
+    with pytest.raises(HalationError, match=r"halation\.json is damaged.*export the run again"):
+        halation.load(record.parent)
+
+
+def test_a_reader_leaves_the_optimizer_unmapped_and_holds_no_descriptors(train):
+    finished = train("trainer.max_iter=1")
+    before, saved = len([*Path("/proc/self/fd").iterdir()]), open_saved(finished)
+    mapped = re.findall(rf"{re.escape(str(finished))}/checkpoints/.*/(\w+)", Path("/proc/self/maps").read_text())
+    assert (set(mapped), saved.step) == ({"model", "ema"}, 1) and len([*Path("/proc/self/fd").iterdir()]) <= before
 
 
 def test_the_second_of_two_exports_to_one_folder_is_refused(finished_run, paused, tmp_path):
@@ -124,12 +143,15 @@ def test_a_second_signal_ends_a_run_that_is_stuck(config_path, train, run, finis
     process = start_halation("train", config_path, *keys)
     try:
         assert process.stdout.readline() == "stuck\n"
+        if names[0] == "SIGINT":  # In a pipeline, the first Ctrl-C also ends the reader.
+            process.stderr.close()
         for name in names:
             time.sleep(0.5)
             assert process.poll() is None
             process.send_signal(signal.Signals[name])
-        errors = process.communicate(timeout=60)[1]  # It returns only when the loader's worker has gone too.
+        process.wait(60)
+        assert process.stdout.read() == ""  # It ends only when the loader's worker has gone too.
     finally:
         process.kill()
-    assert (process.returncode, saved_steps(run)) == (128 + signal.Signals[names[1]], [3]) and "second signal" in errors
+    assert (process.returncode, saved_steps(run)) == (128 + signal.Signals[names[1]], [3])
     assert_same_run(train(), finished_run)

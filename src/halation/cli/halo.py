@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from halation.cli.options import AsJson
-from halation.limits import MAX_RANKS, MAX_SAMPLES
+from halation.limits import MAX_RANKS, MAX_STREAMED_FRAMES
 
 _COLUMNS = {
     "rank": "{sp_rank}",
@@ -22,11 +22,13 @@ def halo(
     config: Annotated[Path | None, Option(help="A config of Halation's or LongLive's. Flags override it.")] = None,
     sp_size: Annotated[int | None, Option(min=1, max=MAX_RANKS, help="Ranks that share a clip; 1 by default.")] = None,
     halo_latents: Annotated[
-        int | None, Option(min=0, max=MAX_SAMPLES, help="How early a window starts; 28 by default.")
+        int | None, Option(min=0, max=MAX_STREAMED_FRAMES, help="How early a window starts; 28 by default.")
     ] = None,
-    latent_frames: Annotated[int | None, Option(min=1, max=MAX_SAMPLES, help="The clip's length F in latents.")] = None,
+    latent_frames: Annotated[
+        int | None, Option(min=1, max=MAX_STREAMED_FRAMES, help="The clip's length F in latents.")
+    ] = None,
     raw_frames: Annotated[
-        int | None, Option(min=1, max=MAX_SAMPLES, help="Its length in pixel frames; 4(F-1)+1 by default.")
+        int | None, Option(min=1, max=MAX_STREAMED_FRAMES, help="Its length in pixel frames; 4(F-1)+1 by default.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:

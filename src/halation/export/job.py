@@ -1,6 +1,7 @@
 """Export a run's checkpoint."""
 
 import logging
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 
@@ -47,20 +48,21 @@ def export_run(
     if comfyui and not adapter:
         raise HalationError("--format comfyui writes a LoRA run's adapter alone; add --adapter")
     target = _check_out(out, is_shared=comfyui)
-    saved = open_saved(run, tokenizer, base, step)
-    _check_request(saved, adapter)
-    exporter = open_exporter(saved, ema, lora_strength)
-    rounding, averaged = Rounding(getattr(torch, dtype) if dtype else None, None), ema and saved.has_average
-    if comfyui:
-        paths, agreement = write_comfyui(exporter, rounding, target / f"{saved.path.resolve().name}_step{saved.step}")
-        place = " and ".join(str(out / path.name) for path in paths)
-    else:
-        with files.atomic(target) as folder:
-            _check_out(out, is_shared=False)  # Another export may have ended meanwhile.
-            agreement, place = (
-                _write_folder(saved, exporter, rounding, folder, adapter, averaged, lora_strength),
-                str(out),
-            )
+    with ExitStack() as stack:
+        # The folder is taken before the run is read, which may be long, so that the export that began first has it.
+        folder = None if comfyui else stack.enter_context(files.atomic(target))
+        _check_out(out, is_shared=comfyui)  # Another export may have ended meanwhile.
+        saved = open_saved(run, tokenizer, base, step)
+        _check_request(saved, adapter)
+        exporter = open_exporter(saved, ema, lora_strength)
+        rounding, averaged = Rounding(getattr(torch, dtype) if dtype else None, None), ema and saved.has_average
+        if folder:
+            agreement = _write_folder(saved, exporter, rounding, folder, adapter, averaged, lora_strength)
+            place = str(out)
+        else:
+            stem = target / f"{saved.path.resolve().name}_step{saved.step}"
+            paths, agreement = write_comfyui(exporter, rounding, stem)
+            place = " and ".join(str(out / path.name) for path in paths)
     for gap in exporter.gaps():
         log.warning("%s `halation sample` can.", gap)
     if rounding.noise > _NOISE_WORTH_A_WARNING:

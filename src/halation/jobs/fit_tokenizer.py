@@ -12,6 +12,7 @@ from halation.devices import default_device, forked_rng
 from halation.errors import HalationError
 from halation.geometry import Size, VAEShape, check_frames, check_size
 from halation.jobs.data import check_fps, open_any
+from halation.run.out_of_memory import explaining_out_of_memory
 from halation.tokenizer.sources import CONFIG_FILE
 from halation.tokenizer.weights import save_tokenizer
 from halation.training.tokenizer_fit import Stills, fit, measure, mostly_stills, new_vae
@@ -31,6 +32,7 @@ def _check_unused(out: Path) -> None:
         raise HalationError(f"{out} exists already, and a run may depend on it; remove it or choose another --out")
 
 
+@explaining_out_of_memory("Lower --batch-size, --size or --width.")
 def fit_tokenizer(
     data: Path,
     out: Path,

@@ -32,7 +32,8 @@ from halation.training.state import TrainState
 
 _LESS_MEMORY = (
     "Raise trainer.grad_accum_iter, set model.activation_checkpointing.mode=full, or lower "
-    "tokenizer.memory_budget_gib; none of them changes the losses beyond rounding."
+    "tokenizer.memory_budget_gib; none of them changes the losses beyond rounding. Or else lower data.size, "
+    "data.frames or data.global_batch_size."
 )
 
 log = logging.getLogger(__name__)

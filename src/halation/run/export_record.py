@@ -4,11 +4,15 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from halation import files
+from halation.data.batch import DataFacts
 from halation.errors import HalationError, check_format
 from halation.models.exporter import INSIDE, Exporter
 from halation.pretrained.writing import write_json
 from halation.run.config import Config
+from halation.training.state import TOKENIZER_KEY
 
 FORMAT_VERSION = 1
 RECORD_FILE = "halation.json"
@@ -49,7 +53,14 @@ def read_record(folder: Path) -> ExportRecord:
     check_format(content.get("format_version"), FORMAT_VERSION, path)
     if missing := [name for name in ExportRecord.__annotations__ if name not in content]:
         raise HalationError(f"{path} has no {missing[0]}; export the run again")
-    return ExportRecord(**{name: content[name] for name in ExportRecord.__annotations__})
+    try:
+        record = TypeAdapter(ExportRecord).validate_python(content)
+        TypeAdapter(DataFacts).validate_python(record.data)
+    except ValidationError as error:
+        raise HalationError(f"{path} is damaged at {error.errors()[0]['loc'][0]}; export the run again") from None
+    if TOKENIZER_KEY not in record.identity:
+        raise HalationError(f"{path} is damaged, as it does not know its tokenizer; export the run again")
+    return record
 
 
 def portable_config(config: Config, exporter: Exporter, folder: Path, adapter: bool) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 import zlib
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from halation.parallel.world import World
 FORMAT_VERSION = 2  # 1 had one shard, and does not say so
 _MANIFEST = "checkpoint.json"
 _OWN_CHECKSUM = "manifest_crc32"
+_NOT_WHOLE = "is missing or does not match its checksum"
 
 Parts = dict[str, dict[str, Tensor]]
 
@@ -80,7 +81,7 @@ class Checkpoints:
     """Every rank of `world` must call `save` and `latest`; the other methods that write are for the first rank."""
 
     def __init__(self, folder: Path, world: World | None = None, beside_run: bool = False) -> None:
-        """`beside_run` opens all of a checkpoint's files at once, so that a live run may remove it meanwhile."""
+        """`beside_run` opens a checkpoint's weights at once, so that a live run may remove it meanwhile."""
         self._folder, self._world, self._beside_run = folder, world or World(), beside_run
 
     def steps(self) -> list[int]:
@@ -152,20 +153,27 @@ class Checkpoints:
         is_first_format = manifest.get("format_version") == 1 and {"crc32", "record"} <= manifest.keys()
         if manifest.pop(_OWN_CHECKSUM, None) != (None if is_first_format else _digest(manifest)):
             return f"{path / _MANIFEST} is not whole"
-        checksums, name = manifest["crc32"], ""
-        try:
-            with ExitStack() as stack:
-                held, opened = {}, {}
-                for name in checksums if self._beside_run else ():
+        checksums, opened = manifest["crc32"], {}
+        for name in checksums if self._beside_run else ():
+            try:
+                if not name.partition(".")[0].endswith("optimizer"):  # No reader needs that, and it is the largest.
                     opened[name] = safe_open(path / name, "pt")  # It maps the file, which then outlasts its name.
-                for name in list(checksums)[self._world.rank :: self._world.size]:
-                    held[name] = stack.enter_context((path / name).open("rb"))
-                for name, file in held.items():
-                    if files.checksum(file, os.fstat(file.fileno()).st_size) != checksums[name]:
-                        raise OSError
-        except (OSError, SafetensorError, RuntimeError):
-            return f"{path / name} is missing or does not match its checksum"
+            except (OSError, SafetensorError, RuntimeError):
+                if _is_whole(path / name, checksums[name]):
+                    raise
+                return f"{path / name} {_NOT_WHOLE}"
+        for name, checksum in list(checksums.items())[self._world.rank :: self._world.size]:
+            # What a live run has removed since it was mapped, that run had only just written whole.
+            if not _is_whole(path / name, checksum) and (path.exists() or not self._beside_run):
+                return f"{path / name} {_NOT_WHOLE}"
         return Checkpoint(path, step, manifest["record"], manifest.get("shards", 1), checksums, opened)
+
+
+def _is_whole(path: Path, checksum: int) -> bool:
+    try:
+        return path.is_file() and file_checksum(path) == checksum
+    except FileNotFoundError:
+        return False
 
 
 def snapshot(parts: Parts) -> Parts:
@@ -189,4 +197,4 @@ def _digest(manifest: dict[str, Any]) -> int:
 
 def file_checksum(path: Path) -> int:
     with path.open("rb") as file:
-        return files.checksum(file, path.stat().st_size)
+        return files.checksum(file, os.fstat(file.fileno()).st_size)

@@ -18,9 +18,16 @@ from halation.errors import HalationError, check_format
 
 FORMAT_VERSION = 1
 _DISK_DELAY_S = 65  # NFS may remember for a minute that a file was absent.
-_REMEDY = "delete it and resume the run, which loses only the id that W&B knows the run by"
 
 log = logging.getLogger(__name__)
+
+
+def _new_record() -> str:
+    return json.dumps({"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex[:12]})
+
+
+def _remedy() -> str:
+    return f"restore it, or replace its text with {_new_record()}, which loses only the id that W&B knows the run by"
 
 
 class RunFolder:
@@ -78,9 +85,9 @@ class RunFolder:
                 if theirs.exists():
                     kept = theirs.replace(files.unused_name(theirs.with_suffix(f".original{theirs.suffix}")))
                     log.warning("%s was not written by a run; it is now %s.", theirs, kept.name)
-            files.write_text(self._record, json.dumps({"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex[:12]}))
+            files.write_text(self._record, _new_record())
         if not (isinstance(run_id := self.read_record().get("id"), str) and run_id):
-            raise HalationError(f"{self._record} is damaged, as it has no id; {_REMEDY}")
+            raise HalationError(f"{self._record} is damaged, as it has no id; {_remedy()}")
         return run_id
 
     def read_record(self) -> dict[str, Any]:
@@ -88,8 +95,8 @@ class RunFolder:
         try:
             record = files.read_json(self._record)
         except HalationError as error:
-            raise HalationError(f"{error}; {_REMEDY}") from error
+            raise HalationError(f"{error}; {_remedy()}") from error
         if not isinstance(version := record.get("format_version"), int):
-            raise HalationError(f"{self._record} is damaged, as it has no format_version; {_REMEDY}")
+            raise HalationError(f"{self._record} is damaged, as it has no format_version; {_remedy()}")
         check_format(version, FORMAT_VERSION, self._record)
         return record

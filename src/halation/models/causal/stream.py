@@ -38,6 +38,7 @@ class BlockStream(Iterator[Tensor]):
         self._shots, self._cut_block = parse_shots(_PROMPT, asked.prompt), 0
         self._span = TEMPORAL_FACTOR * model.causal.frames_per_block
         self._block = self._made = 0  # the next block, and the frames so far
+        self._is_midway = False
         self._cuts: list[int] = []  # in latent frames
         self._rollout, self._decoder = Rollout(model, asked.recipe), BlockDecoder(model.tokenizer)
 
@@ -78,6 +79,9 @@ class BlockStream(Iterator[Tensor]):
         model, asked = self._model, self.asked
         if self._made == asked.frames:
             raise StopIteration
+        if self._is_midway:
+            raise HalationError("an error has left this stream's cache incomplete; start a new stream")
+        self._is_midway = True
         start, cue = self._block * model.causal.frames_per_block, self._cue()
         self._cuts += [start] * cue.is_cut
         texts = [cue.text, *[asked.recipe.negative_prompt] * (asked.recipe.cfg_scale != 1)]
@@ -94,6 +98,7 @@ class BlockStream(Iterator[Tensor]):
                 self._rollout.remember(branches, tokens)
             else:  # The next clip needs their memory.
                 del self._rollout, self._decoder, self._opening
+        self._is_midway = False
         return pixels
 
     def _cue(self) -> Cue:

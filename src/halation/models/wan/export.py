@@ -48,7 +48,7 @@ class WanExporter(PipelineExporter):
         keys = ", ".join(f"`{key}={value}`" for key, value in causal.stated().items())
         return [
             f"The model is block-causal, with {keys}, in latent frames. diffusers and ComfyUI load its weights, but "
-            "attend both ways; sample it with Halation, or wrap the transformer in `halation.models.CausalWan`."
+            "cannot sample it block by block."
         ]
 
     def notes(self) -> list[str]:
