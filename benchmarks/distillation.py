@@ -30,7 +30,7 @@ def distil(demo, out, overrides):
         "data": data | {"global_batch_size": 16, "held_out": 0},
         "tokenizer": {"dtype": "float32"},
         "model": {"pretrained": teacher, "causal": open_saved(demo).config.model.causal.stated()},
-        "objective": {"kind": "dmd", "cfg_scale": 4},
+        "objective": {"kind": "dmd", "cfg_scale": 2},
         "optimizer": {"lr": 5e-5, "betas": [0, 0.999], "grad_clip": 10, "lr_multipliers": {"critic.": 4}},
         "trainer": {"max_iter": STEPS, "logging_iter": 100, "save_iter": 500, "precision": "float32"},
     }
@@ -52,7 +52,7 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("runs/distillation"))
     parser.add_argument("--num", type=int, default=20, help="clips for each unseen pair")
     parser.add_argument("--clips", type=int, default=256, help="in each set of the distance")
-    parser.add_argument("--guidance", type=float, nargs="*", default=[1, 1.5, 3], help="the teacher's")
+    parser.add_argument("--guidance", type=float, nargs="*", default=[1, 2, 3], help="the teacher's")
     options = parser.parse_intermixed_args()
     student, clips = distil(options.demo, options.out, options.overrides), options.demo / "clips"
     rows = [row("Teacher", options.demo, clips, 4, scale, options) for scale in options.guidance]

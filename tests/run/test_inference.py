@@ -7,6 +7,7 @@ from builders import contents, invoke
 
 import halation
 from halation import HalationError
+from halation.jobs.sample import sample_run
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +85,7 @@ def test_a_model_of_classes_takes_either_solver(finished_run):
     [
         ("--fps", 1e12, "from 0.001 to 1,000"),
         ("--fps", 1e-9, "from 0.001 to 1,000"),
-        ("--fps", "nan", "above 0"),
+        ("--fps", float("nan"), "above 0"),
         ("--num", 10**9, "at most 100,000"),
         ("--num-steps", 10**10, "from 1 to 10,000"),
         ("--frames", 4000001, "from 1 to 10,001"),
@@ -94,7 +95,8 @@ def test_a_model_of_classes_takes_either_solver(finished_run):
     ],
 )
 def test_a_value_beyond_its_limit_is_refused_before_anything_loads(text_run, tmp_path, option, value, message):
-    """Loading would begin with the tokenizer, which is not there."""
+    """Loading would begin with the tokenizer, which is not there. `test_limits.py` has the command line."""
     with pytest.raises(HalationError, match=message) as refusal:
-        invoke("sample", text_run, "--out", tmp_path, "--prompt", "a", "--tokenizer", tmp_path / "gone", option, value)
+        options = {option[2:].replace("-", "_"): value}
+        sample_run(text_run, tmp_path, True, str(tmp_path / "gone"), None, None, prompt="a", **options)
     assert option in str(refusal.value)

@@ -73,6 +73,14 @@ def test_a_new_prompt_changes_only_the_blocks_from_its_frame_on(model):
         assert (live == model.generate(f"A {mark} {LONG}", frames=29, **QUICK)[0]).all()
 
 
+def test_a_run_may_choose_its_default_guidance_later(train_causal):
+    train_causal("trainer.max_iter=0")
+    assert halation.load(train_causal("trainer.max_iter=1", "model.causal.cfg_scale=1.5")).denoiser.recipe[:2] == (
+        50,
+        1.5,
+    )
+
+
 def test_sample_writes_an_mp4_past_the_table_of_positions(forced_run, model, tmp_path):
     frames = 4 * model.denoiser.sizes.rope_max_seq_len + 17
     invoke("sample", forced_run, "--out", tmp_path, "--prompt", "A", "--frames", frames, "--num-steps", 1)

@@ -18,11 +18,11 @@ from halation.terminal import progress
 from halation.training.run_folder import RunFolder
 
 _TOKENIZER = VAEShape("2.1", width=8, decoder_width=8, latent_channels=6, blocks=1)
-_TOKENIZER_STEPS = 1300
+_TOKENIZER_STEPS = 1600
 _SIZES = {"num_layers": 3, "num_attention_heads": 4, "attention_head_dim": 32, "ffn_dim": 384}
 _SHIFT = 6.0  # At high noise the past is all that a block has, so there it learns to copy.
-_STEPS = 3600
-_SHOWN_FRAMES, _SHOWN_STEPS, _ZOOM = 65, 6, 3
+_STEPS = 4500
+_SHOWN_FRAMES, _SHOWN_STEPS, _ZOOM = 65, 4, 3
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ def _config(out: Path, clips: Path, base: Path) -> dict[str, Any]:
         "job": {"path_local": str(out)},
         "data": data | {"global_batch_size": 12},
         "tokenizer": {"dtype": "float32"},
-        "model": {"pretrained": str(base), "causal": {"frames_per_block": 1, "window_frames": 2}},
+        "model": {"pretrained": str(base), "causal": {"frames_per_block": 1, "window_frames": 2, "cfg_scale": 2}},
         "objective": {"kind": "teacher_forcing", "weighted": False, "context_noise": 0.4},
         "optimizer": {
             "lr": 2e-3,

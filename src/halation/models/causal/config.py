@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from halation.errors import HalationError
 from halation.geometry import TEMPORAL_FACTOR
+from halation.limits import MAX_CFG_SCALE
 from halation.sections import Section
 
 DISTILLED_STEPS = 4
@@ -21,6 +22,7 @@ class CausalConfig(Section):
     shot_sink: bool = False  # whether the first frames after a cut stay too, until the next cut
     shot_offset: int = Field(default=0, ge=0, le=_MOST_FRAMES)  # is added to the time positions at each cut
     relative_rope: bool = False  # whether the sinks' positions move along with the window
+    cfg_scale: float | None = Field(default=None, ge=0, le=MAX_CFG_SCALE)  # the default guidance of its samples
     distilled_steps: int | None = Field(default=None, ge=1, le=64)  # A distilled model takes so many, unguided.
     renoise: bool = False  # whether it goes from step to step with fresh noise, and not with UniPC
 
@@ -68,6 +70,6 @@ class CausalConfig(Section):
         )
 
     def stated(self) -> dict[str, Any]:
-        """Return the block, the window and the sink, and each other key that is set."""
+        """Return the block, the window and the sink, and each other key that is set and that training depends on."""
         always = self.model_dump(include={"frames_per_block", "window_frames", "sink_frames"})
-        return always | self.model_dump(exclude_defaults=True)
+        return always | self.model_dump(exclude_defaults=True, exclude={"cfg_scale"})

@@ -63,6 +63,7 @@ class CausalWanModel(WanModel, BlockCausalModel):
         self.opening_frames = _SETTLED_FRAMES * self.end_frames
         negative = self.pipeline.variant.recipe.negative_prompt if self.pipeline.variant else ""
         steps, guidance = (causal.distilled_steps, 1.0) if causal.distilled_steps else (_STEPS, _GUIDANCE)
+        guidance = guidance if causal.cfg_scale is None else causal.cfg_scale
         self.recipe = Recipe(steps, guidance, negative, solver="renoise" if causal.renoise else "unipc")
 
     def prepare(self, batch: Batch, latents: Clips, rng: SampleRNG) -> Inputs:
