@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from halation.errors import require_extra
 from halation.geometry import Size, VAEShape
@@ -43,8 +44,13 @@ def run_video_demo(out: Path) -> Path:
         if not base.exists():
             captions = (caption(digit, direction) for digit in range(len(NAMES)) for direction in DIRECTIONS)
             write_pipeline(base, tokenizer, " ".join(captions).split(), _SHIFT, **_SIZES)
-    train(_config(out, clips, base))
-    _stream(out, path := run.samples / "stream.mp4")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # On tensors this small, threads lose more in waiting than they gain.
+    try:
+        train(_config(out, clips, base))
+        _stream(out, path := run.samples / "stream.mp4")
+    finally:
+        torch.set_num_threads(threads)
     return path
 
 
@@ -72,7 +78,7 @@ def _config(out: Path, clips: Path, base: Path) -> dict[str, Any]:
     data = {"path": str(clips), "cache": str(out / "latents"), "size": f"{SIDE}x{SIDE}", "frames": FRAMES}
     return {
         "job": {"path_local": str(out)},
-        "data": data | {"global_batch_size": 12},
+        "data": data | {"global_batch_size": 12, "num_workers": 1},
         "tokenizer": {"dtype": "float32"},
         "model": {"pretrained": str(base), "causal": {"frames_per_block": 1, "window_frames": 2, "cfg_scale": 2}},
         "objective": {"kind": "teacher_forcing", "weighted": False, "context_noise": 0.4},
