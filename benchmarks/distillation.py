@@ -17,7 +17,7 @@ from halation.evaluate import Sampling, evaluate, open_run
 from halation.jobs.video_demo.digits import FPS, FRAMES, SIDE
 from halation.run.saved import open_saved
 
-STEPS = 1000
+STEPS = 800
 
 
 def distil(demo, out, overrides):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from halation.evaluate.features import Dinov2
 from halation.evaluate.frechet import frechet_distance
-from halation.evaluate.sets import Sampling, draw_real, generated_frames, real_frames
+from halation.evaluate.sets import Sampling, draw_real, generated_clips, real_clips, spread_frames
 from halation.evaluate.subject import open_run
 from halation.parallel.sharding import fill
 
@@ -26,12 +26,14 @@ def main():
     dinov2 = Dinov2(args.features, model.device)
     reals = draw_real(subject.dataset, 2 * args.num, sampling.seed)
     count = len(reals) // 2
-    reference, others = dinov2(real_frames(reals[:count])), reals[count : 2 * count]
+    reference, others = dinov2(spread_frames(real_clips(reals[:count]))), reals[count : 2 * count]
 
-    distances = {"real": frechet_distance(dinov2(real_frames(others)), reference)}
-    distances["trained"] = frechet_distance(dinov2(generated_frames(model, others, sampling)), reference)
+    distances = {"real": frechet_distance(dinov2(spread_frames(real_clips(others))), reference)}
+    distances["trained"] = frechet_distance(dinov2(spread_frames(generated_clips(model, others, sampling))), reference)
     fill(model.network, model.initial_weights(subject.config.job.seed))
-    distances["untrained"] = frechet_distance(dinov2(generated_frames(model, others, sampling)), reference)
+    distances["untrained"] = frechet_distance(
+        dinov2(spread_frames(generated_clips(model, others, sampling))), reference
+    )
 
     print(f"{count} samples in each set, at step {subject.saved.step}")
     for name, distance in distances.items():

@@ -49,9 +49,7 @@ def test_every_number_has_a_limit_past_which_it_is_refused_by_name(tmp_path_fact
         ((section, keys),) = nested(key.path, past(key.limit, key.is_integer, excess)).items()
         keys |= {"kind": key.kind} if key.kind else {}
         config |= {"trainer": {"max_iter": 1}}
-        with pytest.raises(
-            HalationError, match=rf"(?m)^{key.name.replace('*', 'policy')}: .*(at most|less than|finite)"
-        ):
+        with pytest.raises(HalationError, match=rf"(?m)^{key.name.replace('*', 'policy')}: .*(less than|finite)"):
             halation.train(config | {section: config.get(section, {}) | keys})
     for command, option in OPTIONS:
         value = past(option.max, option.type_descriptor.annotation is int, excess)
@@ -62,7 +60,7 @@ def test_every_number_has_a_limit_past_which_it_is_refused_by_name(tmp_path_fact
 @pytest.mark.parametrize(
     ("command", "words", "named"),
     [
-        ("train", ["data.global_batch_size=1000000000"], "data.global_batch_size: it must be at most 262,144"),
+        ("train", ["data.global_batch_size=1000000000"], "data.global_batch_size: .* less than or equal to 262144"),
         ("train", ["data.size=64000x64000"], "data.size: .* 8,192, not as in 64000x64000"),
         ("sample", ["--fps", "1e12"], "--fps"),
         ("sample", ["--num", "1000000000"], "--num'"),

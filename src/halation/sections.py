@@ -73,8 +73,6 @@ def _describe(fault: Mapping[str, Any], prefix: tuple[str, ...]) -> str:
         return f"{key}: this key is required"
     if fault["type"] == "string_type" and isinstance(fault["input"], int | float):
         return f"{key}: YAML read this as {fault['input']!r}; put it in quotes"
-    if fault["type"] == "less_than_equal":
-        return f"{key}: it must be at most {fault['ctx']['le']:,}, not {fault['input']!r}"
     if fault["type"] == "model_type":
         return f"{key}: expected keys with values under it, not {fault['input']!r}"
     if isinstance(cause, HalationError) and str(cause).startswith((f"{key}.", f"{key}:")):

@@ -95,7 +95,8 @@ def test_generated_samples_follow_the_real_ones_classes(copied):
     ]
     relabelled = [reals[0]._replace(label=(reals[0].label + 1) % 3), *reals[1:]]
     one, other = (
-        list(sets.generated_frames(subject.load_model(), like, Sampling(4, 2, 0))) for like in (reals, relabelled)
+        list(sets.spread_frames(sets.generated_clips(subject.load_model(), like, Sampling(4, 2, 0))))
+        for like in (reals, relabelled)
     )
     assert list(map(np.array_equal, one, other)) == [False] + [True] * 5
 
@@ -111,13 +112,16 @@ def test_a_video_run_is_measured_on_frames_of_clips_like_the_real_ones(train_mot
 
     subject = open_run(run)
     reals = sets.draw_real(subject.dataset, 6, seed=0)
-    made = list(sets.generated_frames(subject.load_model(), reals, Sampling(1, 1, 0)))
-    assert [frame.shape for frame in made] == [frame.shape for frame in sets.real_frames(reals)] and len(made) == 21
+    made = list(sets.spread_frames(sets.generated_clips(subject.load_model(), reals, Sampling(1, 1, 0))))
+    assert [frame.shape for frame in made] == [
+        frame.shape for frame in sets.spread_frames(sets.real_clips(reals))
+    ] and len(made) == 21
     (wide,) = (real for real in reals if real.sample.name.endswith("wide.mp4"))
-    assert np.array_equal(list(sets.real_frames([wide])), wide.sample.read(wide.view)[[0, 3, 5, 8]])
+    assert np.array_equal(list(sets.spread_frames(sets.real_clips([wide]))), wide.sample.read(wide.view)[[0, 3, 5, 8]])
     recaptioned = wide._replace(view=wide.view._replace(caption="Something else"))
     one, other = (
-        list(sets.generated_frames(subject.load_model(), [real], Sampling(1, 1, 0))) for real in (wide, recaptioned)
+        list(sets.spread_frames(sets.generated_clips(subject.load_model(), [real], Sampling(1, 1, 0))))
+        for real in (wide, recaptioned)
     )
     assert not np.array_equal(one, other)
 

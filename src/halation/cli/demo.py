@@ -16,7 +16,7 @@ def demo(
         from halation.jobs.video_demo.job import run_video_demo
 
         print(f"The streamed clip is at {run_video_demo(out.expanduser())}")
-        print(f'For more: {sample} --prompt "a seven moves up [4.1s] a seven moves right" --frames 65 --num-steps 4')
+        print(f'For more: {sample} --prompt "a seven moves up [2.1s] a seven moves right" --frames 33 --num-steps 4')
         return
     from halation.jobs.demo import run_demo
 

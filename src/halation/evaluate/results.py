@@ -78,7 +78,9 @@ def _open_features(source: str) -> Dinov2:
     try:
         return Dinov2(source, default_device())
     except HalationError as error:
-        raise HalationError(f"{error}\nTo go without it, add --no-dinov2 for video, or --no-frechet.") from error
+        raise HalationError(
+            f"{error}\nTo go without it, add --no-frechet, or --no-dinov2 to compare the motion of video alone."
+        ) from error
 
 
 def _distances(
@@ -103,7 +105,7 @@ def _features(clips: Iterable[np.ndarray], dinov2: Dinov2 | None) -> dict[str, n
     def frames() -> Iterator[np.ndarray]:
         for clip in clips:
             motions.extend([motion_features(clip)] if len(clip) >= LEAST_FRAMES else [])
-            yield from sets.spread_frames(clip)
+            yield from sets.spread_frames([clip])
 
     found = {"dinov2": dinov2(frames())} if dinov2 else {}
     deque(() if dinov2 else frames(), maxlen=0)

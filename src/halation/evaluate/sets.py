@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
@@ -121,8 +121,9 @@ def _from_captions(
         yield cast(Tensor, made.pixels)
 
 
-def spread_frames(clip: np.ndarray) -> np.ndarray:
-    return clip[np.unique(np.linspace(0, len(clip) - 1, FRAMES_PER_CLIP).round().astype(int))]
+def spread_frames(clips: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    for clip in clips:
+        yield from clip[np.unique(np.linspace(0, len(clip) - 1, FRAMES_PER_CLIP).round().astype(int))]
 
 
 def _finite(pixels: Tensor, name: str) -> Tensor:

@@ -210,5 +210,7 @@ def test_eval_measures_the_runs_loss_and_generates_from_the_real_ends(cached, ru
     subject = open_run(run)
     real = next(each for each in sets.draw_real(subject.dataset, 5, 0) if "long" in each.sample.name)
     model, windows = subject.load_model(), (real._replace(view=real.view._replace(window=n)) for n in (0, 1))
-    made = [np.stack(list(sets.generated_frames(model, [each], Sampling(1, 1, 0)))) for each in windows]
+    made = [
+        np.stack(list(sets.spread_frames(sets.generated_clips(model, [each], Sampling(1, 1, 0))))) for each in windows
+    ]
     assert made[0].shape == (4, 32, 32, 3) and not np.array_equal(*made)

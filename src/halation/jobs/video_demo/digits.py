@@ -9,12 +9,12 @@ from halation import files
 from halation.geometry import TEMPORAL_FACTOR
 from halation.media import write_mp4
 
-SIDE, DIGIT_SIDE, FPS, FRAMES = 32, 24, 8, 25
+SIDE, DIGIT_SIDE, FPS, FRAMES = 32, 24, 8, 17
 NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 DIRECTIONS = {"left": (0, -2), "right": (0, 2), "up": (-2, 0), "down": (2, 0)}  # rows and columns in a frame
 UNSEEN = [(digit, list(DIRECTIONS)[(digit + 1) % len(DIRECTIONS)]) for digit in range(len(NAMES))]  # in any clip
 
-_TURNS = (1 + 2 * TEMPORAL_FACTOR, 1 + 4 * TEMPORAL_FACTOR)  # the frames at which a second direction may begin
+_TURN = 1 + 2 * TEMPORAL_FACTOR  # the first frame of a clip's second direction
 
 
 def caption(digit: int, direction: str) -> str:
@@ -22,17 +22,16 @@ def caption(digit: int, direction: str) -> str:
 
 
 def write_clips(folder: Path, count: int | None = None) -> None:
-    """Each picture gives one clip, which starts in the middle and may turn once."""
+    """Each picture gives one clip, which starts in the middle and may turn half way."""
     from sklearn.datasets import load_digits
 
     digits, random = load_digits(), np.random.default_rng(0)
     with files.atomic(folder) as scratch:
         for index, (picture, digit) in enumerate(zip(digits.images[:count], digits.target.tolist(), strict=False)):
             first, second = random.choice([each for each in DIRECTIONS if (digit, each) not in UNSEEN], 2).tolist()
-            turn = int(random.choice(_TURNS))
-            steps = [(0, 0), *[DIRECTIONS[first]] * (turn - 1), *[DIRECTIONS[second]] * (FRAMES - turn)]
+            steps = [(0, 0), *[DIRECTIONS[first]] * (_TURN - 1), *[DIRECTIONS[second]] * (FRAMES - _TURN)]
             write_mp4(scratch / f"{index:04d}.mp4", animated(picture, np.cumsum(steps, axis=0)), FPS)
-            text = caption(digit, first) + f" [{turn / FPS:g}s] {caption(digit, second)}" * (first != second)
+            text = caption(digit, first) + f" [{_TURN / FPS:g}s] {caption(digit, second)}" * (first != second)
             (scratch / f"{index:04d}.txt").write_text(text)
 
 

@@ -19,11 +19,11 @@ from halation.terminal import progress
 from halation.training.run_folder import RunFolder
 
 _TOKENIZER = VAEShape("2.1", width=8, decoder_width=8, latent_channels=6, blocks=1)
-_TOKENIZER_STEPS = 1600
+_TOKENIZER_STEPS = 1400
 _SIZES = {"num_layers": 3, "num_attention_heads": 4, "attention_head_dim": 32, "ffn_dim": 384}
 _SHIFT = 6.0  # At high noise the past is all that a block has, so there it learns to copy.
-_STEPS = 4500
-_SHOWN_FRAMES, _SHOWN_STEPS, _ZOOM = 65, 4, 3
+_STEPS = 3900
+_SHOWN_FRAMES, _SHOWN_STEPS, _ZOOM = 33, 4, 3
 
 log = logging.getLogger(__name__)
 
@@ -59,11 +59,11 @@ def _stills_first(step: int, steps: int) -> bool:
 
 
 def _stream(run: Path, path: Path) -> None:
-    """The ten digits side by side. Half way, each turns in the direction that it was never seen to take."""
+    """The ten digits side by side. Each begins in the direction that it was never seen to take, and then turns."""
     model, turns, streams = load(run), list(DIRECTIONS), []
     for digit, direction in UNSEEN:
-        first = turns[(turns.index(direction) + 2) % len(turns)]
-        prompts = {0: caption(digit, first), _SHOWN_FRAMES // 2: caption(digit, direction)}
+        later = turns[(turns.index(direction) + 2) % len(turns)]
+        prompts = {0: caption(digit, direction), _SHOWN_FRAMES // 2: caption(digit, later)}
         streams.append(model.stream(prompts, frames=_SHOWN_FRAMES, num_steps=_SHOWN_STEPS, seed=digit))
     with progress("Streaming", _SHOWN_FRAMES // 4 + 1) as advance:
         stream_mp4(path, (advance() or _in_a_row(blocks) for blocks in zip(*streams, strict=True)), FPS)
@@ -78,7 +78,7 @@ def _config(out: Path, clips: Path, base: Path) -> dict[str, Any]:
     data = {"path": str(clips), "cache": str(out / "latents"), "size": f"{SIDE}x{SIDE}", "frames": FRAMES}
     return {
         "job": {"path_local": str(out)},
-        "data": data | {"global_batch_size": 12, "num_workers": 1},
+        "data": data | {"global_batch_size": 14, "num_workers": 1},
         "tokenizer": {"dtype": "float32"},
         "model": {"pretrained": str(base), "causal": {"frames_per_block": 1, "window_frames": 2, "cfg_scale": 2}},
         "objective": {"kind": "teacher_forcing", "weighted": False, "context_noise": 0.4},
