@@ -1,8 +1,8 @@
 """Stream a clip to an mp4 file, and one ten times as long, and compare their peak memory and the time of a block.
 
 The model is a small random Wan with a window of 9 latent frames, a sink of 3 and blocks of 3, in 4 steps. Each length
-has a process of its own. A block's time covers denoising, decoding and writing; it is the median once the window is
-full. The long clip passes the end of the model's table of positions.
+has a process of its own, and the long clip passes the end of the model's table of positions. A machine's speed drifts,
+so each stream then goes on in turns with a fresh one, and its time for a block is a ratio to that one's median.
 """
 
 import argparse
@@ -11,8 +11,8 @@ import resource
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from itertools import islice
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 import torch
@@ -24,20 +24,23 @@ import halation
 from halation.media import stream_mp4
 
 CAUSAL = {"frames_per_block": 3, "window_frames": 9, "sink_frames": 3}
+TURNS = 30
 SIZES = {"num_attention_heads": 2, "attention_head_dim": 128, "num_layers": 4, "ffn_dim": 1024}
 
 
-def stream(run, frames):
-    ends = []
+def seconds_for_next(blocks):
+    start = time.perf_counter()
+    next(blocks)
+    return time.perf_counter() - start
 
-    def timed(blocks):
-        for block in blocks:
-            yield block
-            ends.append(time.perf_counter())
 
-    stream_mp4(run / "clip.mp4", timed(halation.load(run).stream(CAPTION, frames=frames)), FPS)
+def stream(run, count):
+    model = halation.load(run)
+    blocks, fresh = (model.stream(CAPTION, frames=12 * (count + TURNS) + 1) for _ in range(2))
+    stream_mp4(run / "clip.mp4", islice(blocks, count), FPS)
     peak = torch.cuda.max_memory_allocated() if ON_GPU else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / 2**20, 1000 * median(np.diff(ends[3:]))
+    times = [[seconds_for_next(each) for each in (blocks, fresh)] for _ in range(TURNS)]
+    return peak / 2**20, np.divide(*np.median(times[3:], axis=0))  # The fresh one's window fills first.
 
 
 def prepare(folder, size):
@@ -55,16 +58,16 @@ def prepare(folder, size):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--size", default="128x128")
+    parser.add_argument("--size", default="64x64")
     parser.add_argument("--blocks", type=int, default=40, help="of the shorter clip")
     options, spawning = parser.parse_args(), multiprocessing.get_context("spawn")
-    lengths = [12 * blocks - 3 for blocks in (options.blocks, 10 * options.blocks)]
+    lengths = [options.blocks, 10 * options.blocks]
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, spawning, max_tasks_per_child=1) as pool:
         run = pool.submit(prepare, Path(folder), options.size).result()
         short, long = pool.map(stream, [run] * 2, lengths)
-    rows = {f"{lengths[0]:,} frames": short, f"{lengths[1]:,} frames": long, "Ratio": np.divide(long, short)}
+    rows = {f"{lengths[0]:,} blocks": short, f"{lengths[1]:,} blocks": long, "Ratio": np.divide(long, short)}
     print(setting())
-    print(table([{"": name, "Peak, MiB": f"{x:.4g}", "A block, ms": f"{y:.4g}"} for name, (x, y) in rows.items()]))
+    print(table([{"": name, "Peak, MiB": f"{x:.4g}", "Time for a block": f"{y:.4g}"} for name, (x, y) in rows.items()]))
 
 
 if __name__ == "__main__":

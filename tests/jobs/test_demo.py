@@ -47,7 +47,8 @@ def test_the_video_demos_clips_show_what_their_captions_say_and_its_parts_fit_to
     right = 0
     for path in run.glob("clips/*.mp4"):
         shots, clip = parse_shots("", path.with_suffix(".txt").read_text()), read_clip(path)
-        assert (read := judge(clip[:9]))[1] == pairs[shots[0].prompt][1]
+        read = judge(clip[:9])
+        assert read[1] == pairs[shots[0].prompt][1]
         right += read == pairs[shots[0].prompt]
         assert judge(clip[max(round(shots[-1].start * FPS) - 1, 0) :])[1] == pairs[shots[-1].prompt][1]
         assert not {pairs[shot.prompt] for shot in shots} & set(UNSEEN)
