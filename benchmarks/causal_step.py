@@ -34,7 +34,7 @@ class Case(NamedTuple):
         return f"{self.layers} layers of width {128 * self.heads}, {tokens:,} tokens a copy"
 
 
-CASES = [Case(2, 4, 16, 32, 32), Case(2, 4, 8, 60, 72), Case(12, 2, 16, 32, 32)]
+CASES = [Case(2, 2, 16, 32, 32), Case(6, 2, 16, 32, 32)]
 
 
 def run(case, dtype, form, turns):

@@ -52,9 +52,9 @@ def test_every_number_has_a_limit_past_which_it_is_refused_by_name(tmp_path_fact
         with pytest.raises(HalationError, match=rf"(?m)^{key.name.replace('*', 'policy')}: .*(less than|finite)"):
             halation.train(config | {section: config.get(section, {}) | keys})
     for command, option in OPTIONS:
-        value = past(option.max, option.type_descriptor.annotation is int, excess)
-        result = CliRunner().invoke(app, [command, option.opts[0], str(value)])
-        assert result.exit_code == 2 and f"Invalid value for '{option.opts[0]}'" in result.output
+        for value in (past(option.max, option.type_descriptor.annotation is int, excess), "nan"):
+            result = CliRunner().invoke(app, [command, option.opts[0], str(value)])
+            assert result.exit_code == 2 and f"Invalid value for '{option.opts[0]}'" in result.output
 
 
 @pytest.mark.parametrize(

@@ -117,7 +117,7 @@ def test_a_folder_of_adapters_gains_files_and_loses_none(trained, out):
         ("wan2.1", (), COMFYUI, "has no adapter"),
         ("cosmos3", LORA, COMFYUI, "is for Wan's adapters"),
         ("wan2.1", (), ("--lora-strength", 1), "no adapter to scale"),
-        ("wan2.1", LORA, ("--lora-strength", "nan"), "between -100 and 100"),
+        ("wan2.1", LORA, ("--lora-strength", -101), "between -100 and 100"),
         ("wan2.1", LORA, ("--step", 2), "has no step 2; it keeps 3"),
     ],
 )

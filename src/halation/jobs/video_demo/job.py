@@ -1,6 +1,8 @@
 """The demo's parts, in their order."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +21,27 @@ from halation.terminal import progress
 from halation.training.run_folder import RunFolder
 
 _TOKENIZER = VAEShape("2.1", width=8, decoder_width=8, latent_channels=6, blocks=1)
-_TOKENIZER_STEPS = 1400
+_TOKENIZER_STEPS = 1500
 _SIZES = {"num_layers": 3, "num_attention_heads": 4, "attention_head_dim": 32, "ffn_dim": 384}
 _SHIFT = 6.0  # At high noise the past is all that a block has, so there it learns to copy.
-_STEPS = 3900
+_STEPS = 4500
 _SHOWN_FRAMES, _SHOWN_STEPS, _ZOOM = 33, 4, 3
 
 log = logging.getLogger(__name__)
 
 
+@contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """On tensors this small, more threads gain little, and their number would change the result."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@_on_one_thread()
 def run_video_demo(out: Path) -> Path:
     """Give the path of the streamed clip. A demo that was stopped goes on from its last finished part."""
     for module in ("sklearn", "diffusers", "transformers"):
@@ -44,13 +58,8 @@ def run_video_demo(out: Path) -> Path:
         if not base.exists():
             captions = (caption(digit, direction) for digit in range(len(NAMES)) for direction in DIRECTIONS)
             write_pipeline(base, tokenizer, " ".join(captions).split(), _SHIFT, **_SIZES)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # On tensors this small, threads lose more in waiting than they gain.
-    try:
-        train(_config(out, clips, base))
-        _stream(out, path := run.samples / "stream.mp4")
-    finally:
-        torch.set_num_threads(threads)
+    train(_config(out, clips, base))
+    _stream(out, path := run.samples / "stream.mp4")
     return path
 
 
@@ -78,10 +87,10 @@ def _config(out: Path, clips: Path, base: Path) -> dict[str, Any]:
     data = {"path": str(clips), "cache": str(out / "latents"), "size": f"{SIDE}x{SIDE}", "frames": FRAMES}
     return {
         "job": {"path_local": str(out)},
-        "data": data | {"global_batch_size": 14, "num_workers": 1},
+        "data": data | {"global_batch_size": 16, "num_workers": 1},
         "tokenizer": {"dtype": "float32"},
         "model": {"pretrained": str(base), "causal": {"frames_per_block": 1, "window_frames": 2, "cfg_scale": 2}},
-        "objective": {"kind": "teacher_forcing", "weighted": False, "context_noise": 0.4},
+        "objective": {"kind": "teacher_forcing", "weighted": False, "context_noise": 0.6},
         "optimizer": {
             "lr": 2e-3,
             "betas": [0.9, 0.99],
