@@ -75,7 +75,7 @@ def numeric_options():
 def shown(limit):
     for base in (10, 2) if limit >= 10**9 else ():
         if base ** (power := round(math.log(limit, base))) - limit in (0, 1):
-            return f"{base}^{power}" + " - 1" * (base**power != limit)
+            return f"{base}^{power}" + " - 1" * (base**power - limit == 1)
     return f"{limit:,}".removesuffix(".0")
 
 

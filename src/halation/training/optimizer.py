@@ -20,7 +20,7 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 class OptimizerConfig(Section):
     kind: Literal["adamw", "adamw8bit"] = "adamw"
-    lr: NonNegativeFloat = Field(default=1e-4, le=MAX_FACTOR)
+    lr: NonNegativeFloat = Field(default=1e-4, le=1e40)  # One that overflows is a way to try out a divergence.
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     weight_decay: NonNegativeFloat = Field(default=0.0, le=MAX_FACTOR)
     warmup_steps: NonNegativeInt = Field(default=0, le=MAX_STEPS)
