@@ -79,9 +79,8 @@ class DataConfig(Section):
     robot: RobotConfig = RobotConfig()
     global_batch_size: PositiveInt = Field(default=32, le=MAX_BATCH)
     num_workers: NonNegativeInt = Field(default=0, le=MAX_WORKERS)
-    held_out: NonNegativeInt | None = Field(
-        default=None, le=MAX_SAMPLES
-    )  # samples; by default 5% of them, and at most 256
+    # samples; by default 5% of them, and at most 256
+    held_out: NonNegativeInt | None = Field(default=None, le=MAX_SAMPLES)
 
     @property
     def framing(self) -> Framing:

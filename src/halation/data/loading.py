@@ -134,8 +134,10 @@ class Loader(data.Dataset):
         sample = self._dataset.samples[index]
         sample.check_usable()
         view, clip, sound = sample.view(slot.seed), None, None
-        latents = self._read_cached(self._cache, sample, view) if slot.cached and not self._blank else None
-        latents = self._blank(sample.size, sample.frames) if self._blank else latents
+        if self._blank:
+            latents: Tensor | None = self._blank(sample.size, sample.frames)
+        else:
+            latents = self._read_cached(self._cache, sample, view) if slot.cached else None
         ends = self._read_ends(self._ends, sample, view, cached=latents is not None) if self._ends else None
         if ends and ends.latents is None:
             latents = None  # A sequence group agrees on one flag, so both are cached or both are encoded.

@@ -20,9 +20,8 @@ _BASE = ".base_layer."
 
 class LoraConfig(Section):
     rank: PositiveInt | None = Field(default=None, le=MAX_WIDTH)  # None trains the whole model
-    alpha: PositiveFloat | None = Field(
-        default=None, le=MAX_FACTOR
-    )  # Updates are scaled by alpha / rank; by 1 without it.
+    # Updates are scaled by alpha / rank; by 1 without it.
+    alpha: PositiveFloat | None = Field(default=None, le=MAX_FACTOR)
     targets: list[str] | None = Field(default=None, min_length=1)  # endings of linear layers' names
     init: str | list[str] | None = None  # an adapter file to start from, or one for each of two experts
 

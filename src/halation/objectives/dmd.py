@@ -89,11 +89,8 @@ class DMD(Objective):
     def _roll_out(self, inputs: Inputs, rng: SampleRNG, streams: int, stop: int) -> tuple[Tensor, Work]:
         """Return the student's clips as tokens. No gradient passes through the cache."""
         student, samples, frames = self._student, len(inputs.shapes), inputs.shapes[0][1]
-        rollout, starts, blocks = (
-            Rollout(student, student.recipe),
-            range(0, frames, student.causal.frames_per_block),
-            [],
-        )
+        rollout, blocks = Rollout(student, student.recipe), []
+        starts = range(0, frames, student.causal.frames_per_block)
         steps = range(stop if student.recipe.solver == "renoise" else 1)
         noises = [student.noise(inputs, rng.fork(streams + _ROLLOUT + step))["vision"] for step in steps]
 

@@ -35,14 +35,9 @@ def require_causal(model: Denoiser) -> BlockCausalModel:
 class TeacherForcing(FlowMatching):
     """`weighted` favours the middle levels. The past is noised up to `context_noise`, so that errors do not pile up."""
 
-    def __init__(
-        self, model: Denoiser, noise: dict[str, Any] | None = None, weighted: bool = True, context_noise: float = 0.0
-    ) -> None:
-        super().__init__(
-            model, {"distribution": "uniform"} | (noise or {}) if isinstance(noise, dict | None) else noise
-        )
-        self._model = require_causal(model)
-        self._settings = validate(ForcingKeys, {"weighted": weighted, "context_noise": context_noise})
+    def __init__(self, model: Denoiser, noise: dict[str, Any] | None = None, **keys: Any) -> None:
+        super().__init__(model, {"distribution": "uniform"} | (noise or {}))
+        self._model, self._settings = require_causal(model), validate(ForcingKeys, keys)
         self._mean_weight = float(_bell(self._sigma(torch.arange(_LEVELS) / _LEVELS + 0.5 / _LEVELS)).mean())
 
     def loss(self, role: str, batch: Batch, latents: Clips) -> StepOutput:

@@ -19,14 +19,12 @@ from halation.sections import Section
 
 class ParallelConfig(Section):
     sequence_parallel_size: PositiveInt = Field(default=1, le=MAX_RANKS)
-    shard_size: PositiveInt | None = Field(
-        default=None, le=MAX_RANKS
-    )  # ranks over which one copy of the weights is spread; all by default
+    # ranks over which one copy of the weights is spread; all by default
+    shard_size: PositiveInt | None = Field(default=None, le=MAX_RANKS)
     vae_mode: Literal["ring", "halo"] = "ring"
     vae_halo_latents: NonNegativeInt = Field(default=DEFAULT_HALO_LATENTS, le=MAX_CLIP_FRAMES)
-    timeout_s: PositiveFloat = Field(
-        default=DEFAULT_TIMEOUT_S, le=MAX_SECONDS
-    )  # that a rank waits for the others while they train
+    # that a rank waits for the others while they train
+    timeout_s: PositiveFloat = Field(default=DEFAULT_TIMEOUT_S, le=MAX_SECONDS)
 
 
 @dataclass(frozen=True)

@@ -37,9 +37,8 @@ log = logging.getLogger(__name__)
 class TokenizerConfig(Section):
     path: str = Field(min_length=1)
     dtype: Literal["auto", "float32", "bfloat16", "float16", "float64"] = "auto"
-    memory_budget_gib: PositiveFloat | None = Field(
-        default=None, le=MAX_GIB
-    )  # The default is a share of the device's free memory.
+    # The default is a share of the device's free memory.
+    memory_budget_gib: PositiveFloat | None = Field(default=None, le=MAX_GIB)
 
     @property
     def memory_budget(self) -> int | None:

@@ -24,9 +24,8 @@ class OptimizerConfig(Section):
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     weight_decay: NonNegativeFloat = Field(default=0.0, le=MAX_FACTOR)
     warmup_steps: NonNegativeInt = Field(default=0, le=MAX_STEPS)
-    decay_steps: PositiveInt | None = Field(
-        default=None, le=MAX_STEPS
-    )  # the step at which a cosine reaches `final_lr_ratio`; constant without
+    # the step at which a cosine reaches `final_lr_ratio`; constant without
+    decay_steps: PositiveInt | None = Field(default=None, le=MAX_STEPS)
     final_lr_ratio: float = Field(default=0.1, ge=0, le=1)
     grad_clip: PositiveFloat | None = Field(default=1.0, le=1e15)
     lr_multipliers: dict[str, Factor] = Field(default_factory=dict)  # by a part of a parameter's name

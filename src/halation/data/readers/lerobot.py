@@ -29,9 +29,8 @@ class RobotConfig(Section):
 
     camera: str | None = None  # by default the first whose videos are on disk
     actions: list[str] = Field(default=["action"])  # columns, joined in this order; none for the video alone
-    segment_frames: PositiveInt | None = Field(
-        default=None, le=MAX_SAMPLES
-    )  # cut each episode into samples of about this length
+    # cut each episode into samples of about this length
+    segment_frames: PositiveInt | None = Field(default=None, le=MAX_SAMPLES)
 
 
 class _Steps(NamedTuple):

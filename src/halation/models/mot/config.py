@@ -70,9 +70,8 @@ class MoTConfig(FineTuneConfig):
     kind: Literal["mot"] = "mot"
     pretrained: str | None = Field(default=None, min_length=1)
     preset: Literal["small", "2B", "Nano", "Super", "30B-A3B"] = "small"
-    hidden_size: PositiveInt | None = Field(
-        default=None, le=MAX_WIDTH
-    )  # From here to `mlp_only_layers`, each overrides the preset.
+    # From here to `mlp_only_layers`, each overrides the preset.
+    hidden_size: PositiveInt | None = Field(default=None, le=MAX_WIDTH)
     num_hidden_layers: PositiveInt | None = Field(default=None, le=MAX_LAYERS)
     num_attention_heads: PositiveInt | None = Field(default=None, le=MAX_HEADS)
     num_key_value_heads: PositiveInt | None = Field(default=None, le=MAX_HEADS)
