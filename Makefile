@@ -4,6 +4,8 @@ BIN := .venv/bin
 IN_TWO := --numprocesses 2 --dist loadfile
 # They also start hundreds of processes, each of which would compile the source again without its bytecode.
 PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest $(IN_TWO)
+# The tests drive `halation serve` with this client. It asks for NumPy 1, but works with 2.
+OPENPI := --no-deps openpi-client==0.1.2
 
 .PHONY: demo test test-slow test-gpu test-versions gpu-report lint
 
@@ -33,6 +35,7 @@ test-torch%: .venv-torch%/.dev
 .venv-torch%/.dev: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet 'torch==$*.*' $(FLOORS) --editable '.[dev]'
+	$(@D)/bin/pip install --quiet $(OPENPI)
 	touch $@
 
 # It installs nothing, so that it works with no network and with the PyTorch that a machine came with.
@@ -50,4 +53,5 @@ lint: .venv/.dev
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable '.[$*]'
+	$(if $(filter dev,$*),$(BIN)/pip install --quiet $(OPENPI))
 	touch $@

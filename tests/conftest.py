@@ -13,6 +13,7 @@ from builders import write_captioned_clips, write_class_folders
 from hypothesis import settings
 from media.samples import ramp, write_video
 from oracles import diffusers_vae
+from robots import POLICY, write_arm
 
 import halation
 
@@ -156,6 +157,28 @@ def robot(tmp_path_factory):
     pq.write_table(pa.Table.from_pylist(episodes), root / "meta/episodes/file-000.parquet")
     pq.write_table(pa.Table.from_pylist(rows), root / "rows.parquet")
     return root
+
+
+@pytest.fixture(scope="session")
+def arm(tmp_path_factory):
+    return write_arm(tmp_path_factory.mktemp("arm"))
+
+
+@pytest.fixture(scope="session")
+def train_arm(mot_config_path, arm, tmp_path_factory):
+    """A policy of actions alone with both cameras and the state, in a new folder unless one is given."""
+
+    def train_arm(*overrides, callbacks=(), run=None):
+        places = [f"job.path_local={run or tmp_path_factory.mktemp('policy')}", f"data.path={arm}"]
+        return halation.train(mot_config_path, [*places, *POLICY, *overrides], callbacks)
+
+    return train_arm
+
+
+@pytest.fixture(scope="session")
+def policy_run(train_arm):
+    """Tests must not change it."""
+    return train_arm()
 
 
 @pytest.fixture(scope="session")

@@ -22,6 +22,7 @@ from halation.cli import (
     plan,
     report,
     sample,
+    serve,
     train,
 )
 from halation.errors import HalationError
@@ -44,6 +45,7 @@ for command in (
     train.train,
     sample.sample,
     eval.eval,
+    serve.serve,
     report.report,
     encode.encode,
     decode.decode,

@@ -1,22 +1,23 @@
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
-from halation.cli.options import AsJson, CfgScale, Ema, MovedBase, MovedTokenizer, NumSteps, Run
-from halation.limits import MAX_SAMPLES, MAX_SEED
+from halation.cli.options import AsJson, CfgScale, Ema, MovedBase, MovedTokenizer, NumSteps, Renames, Run, parse_renames
+from halation.errors import HalationError
+from halation.limits import MAX_NUM, MAX_SAMPLES, MAX_SEED, MAX_STEPS
 from halation.terminal import printable
 
 
 def eval(
     run: Run,
-    num: Annotated[int, Option(min=2, max=MAX_SAMPLES, help="Samples in each set; at most half of the dataset.")] = 256,
+    num: Annotated[
+        int, Option(min=2, max=MAX_SAMPLES, help="Samples in each set, up to half of the data; a policy's chunks.")
+    ] = 256,
     cfg_scale: CfgScale = None,
     num_steps: NumSteps = None,
-    seed: Annotated[
-        int, Option(min=0, max=MAX_SEED, help="Picks the real samples, and the noise of the generated ones.")
-    ] = 0,
+    seed: Annotated[int, Option(min=0, max=MAX_SEED, help="Picks the real samples, the noise and the episodes.")] = 0,
     ema: Ema = True,
     data: Annotated[
         Path | None, Option(help="The run's dataset if it has moved, or the folder that holds its sources.")
@@ -29,11 +30,38 @@ def eval(
     reference: Annotated[
         Path | None, Option(help="Other captioned data to compare with, such as for a run on prompts alone.")
     ] = None,
+    env: Annotated[
+        str | None,
+        Option(help="A Gymnasium environment for a policy, as ID or module:ID. The next five need it."),
+    ] = None,
+    episodes: Annotated[int | None, Option(min=1, max=MAX_NUM, help="50 by default.")] = None,
+    max_steps: Annotated[
+        int | None,
+        Option(min=1, max=MAX_STEPS, help="Of an episode. The environment's limit by default, or 1000."),
+    ] = None,
+    actions_per_chunk: Annotated[
+        int | None, Option(min=1, max=MAX_STEPS, help="Run so many before looking again. All by default.")
+    ] = None,
+    prompt: Annotated[str | None, Option(help="The instruction, in place of the observations' own.")] = None,
+    rename: Renames = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure held-out loss, tokenizer PSNR, and Fréchet distances on DINOv2 features and on motion."""
+    """Measure held-out loss, tokenizer PSNR, Fréchet distances, and a policy's action error and success rate."""
     from halation.evaluate import Sampling, describe, evaluate, open_run
+    from halation.evaluate.results import evaluate_export
+    from halation.evaluate.rollouts import Trial
+    from halation.run.export_record import RECORD_FILE
+    from halation.run.saved import open_saved
 
-    subject, sampling = open_run(run, ema, data, tokenizer, base, reference), Sampling(cfg_scale, num_steps, seed)
-    results = evaluate(subject, num, sampling, features if frechet and dinov2 else None, motion=frechet)
+    of_env = {"episodes": episodes, "max_steps": max_steps, "actions_per_chunk": actions_per_chunk, "prompt": prompt}
+    given: dict[str, Any] = {name: value for name, value in (of_env | {"rename": rename}).items() if value is not None}
+    if given and not env:
+        raise HalationError(f"--{next(iter(given)).replace('_', '-')} is for episodes in an environment; add --env ID")
+    trial = Trial(env, renames=parse_renames(given.pop("rename", None)), **given) if env else None
+    sampling = Sampling(cfg_scale, num_steps, seed)
+    if trial and (run.expanduser() / RECORD_FILE).is_file() and not (data or reference):
+        results = evaluate_export(open_saved(run, tokenizer, base), ema, sampling, trial)
+    else:
+        subject = open_run(run, ema, data, tokenizer, base, reference)
+        results = evaluate(subject, num, sampling, features if frechet and dinov2 else None, frechet, trial)
     print(json.dumps(results) if as_json else printable(describe(results)))

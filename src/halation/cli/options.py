@@ -52,6 +52,16 @@ CfgScale = Annotated[
 ]
 MovedTokenizer = Annotated[str | None, Option(help="The run's tokenizer, if it has moved.")]
 MovedBase = Annotated[str | None, Option(help="The model that the run started from, if it has moved.")]
+Renames = Annotated[
+    list[str] | None, Option(help="KEY=FEATURE reads a key of the observations as a feature of the data. Repeatable.")
+]
+
+
+def parse_renames(pairs: list[str] | None) -> dict[str, str]:
+    found = {pair: [part.strip() for part in pair.split("=")] for pair in pairs or ()}
+    if odd := [pair for pair, parts in found.items() if len(parts) != 2 or not all(parts)]:
+        raise HalationError(f"--rename takes KEY=FEATURE, such as wrist=observation.images.wrist, not {odd[0]!r}")
+    return {parts[0]: parts[1] for parts in found.values()}
 
 
 def is_config(path: Path, overrides: list[str] | None, **options: object) -> bool:

@@ -9,8 +9,8 @@ from halation.limits import MAX_FPS, MAX_NUM, MAX_SEED, MAX_STEPS, MAX_STREAMED_
 from halation.terminal import is_first_rank
 
 _TASKS = (
-    "text_to_image, text_to_video, image_to_video, first_last_frame_to_video, forward_dynamics, inverse_dynamics "
-    "or policy"
+    "text_to_image, text_to_video, image_to_video, first_last_frame_to_video, forward_dynamics, inverse_dynamics, "
+    "policy or actions_only"
 )
 
 
@@ -18,7 +18,7 @@ def sample(
     run: Annotated[Path, Argument(help="A run folder or an export.")],
     out: Annotated[Path, Option(help="For <class id>_<k>, <k> or <prompt number>_<k>, as .png, .mp4 or .json.")],
     class_ids: Annotated[str | None, Option(help="For a model of classes, such as 0,1. All by default.")] = None,
-    prompt: Annotated[list[str] | None, Option(help="For a model of text, as are the next eight. Repeatable.")] = None,
+    prompt: Annotated[list[str] | None, Option(help="For a model of text, as are the next nine. Repeatable.")] = None,
     negative_prompt: Annotated[
         str | None, Option(help="What guidance leads away from. By default a Wan variant's own, or else empty.")
     ] = None,
@@ -26,6 +26,7 @@ def sample(
     source: Annotated[Path | None, Option("--input", help="A picture or video that gives the known frames.")] = None,
     last_frame: Annotated[Path | None, Option(help="The picture that the clip ends in, for Wan 2.1 FLF2V.")] = None,
     actions: Annotated[Path | None, Option(help="A JSON file of actions, for forward dynamics.")] = None,
+    state: Annotated[Path | None, Option(help="A JSON file that maps a robot's state columns to values.")] = None,
     size: Annotated[str | None, Option(help="WIDTHxHEIGHT. This and the next two default to the data's.")] = None,
     frames: Annotated[int | None, Option(min=1, max=MAX_STREAMED_FRAMES, help="4n+1.")] = None,
     fps: Annotated[float | None, Option(max=MAX_FPS, help="Frames a second.")] = None,
@@ -59,6 +60,7 @@ def sample(
         "input": source,
         "last_frame": last_frame,
         "actions": actions,
+        "state": state,
         "size": size,
         "frames": frames,
         "fps": fps,

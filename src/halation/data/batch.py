@@ -1,13 +1,15 @@
 """What a model is given of the data: a micro-batch, and before that each sample's shape and facts about them all."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import torch
+from pydantic import TypeAdapter
 from torch import Tensor
 
 from halation.data.rng import SampleRNG
+from halation.data.robot import RobotFacts
 from halation.geometry import Size
 
 # A [C,T,H,W] clip for each sample. Clips of one shape come stacked, as [B,C,T,H,W].
@@ -17,6 +19,7 @@ Clips = Tensor | list[Tensor]
 CONDITION_LATENTS = "condition_latents"  # [C,T,h,w]
 IMAGE_FEATURES = "image_features"  # [1 or 2, tokens, width]
 LOSS_MASKS = "loss_masks"  # With `data.masks`, for any model: uint8 [H,W], which is 255 where the loss counts in full.
+ROBOT_STATE = "robot_state"  # With `data.robot.state`: float32 [history, S] on the host, as stored and oldest first.
 
 
 class Batch(TypedDict):
@@ -27,7 +30,8 @@ class Batch(TypedDict):
     captions: list[str]  # empty for a sample with none
     fps: list[float]  # 0 for a picture
     # The next two stay on the host, where their values can be checked without waiting for the device.
-    actions: list[Tensor | None]  # float32 [steps, D] as stored, at `DataFacts.action_fps`, from first frame to last
+    # Actions run from the present frame to the last, or to the end of the episode if that comes first.
+    actions: list[Tensor | None]  # float32 [steps, D] as stored, at `DataFacts.action_fps`
     sounds: list[Tensor | None]  # float32 [channels, samples] in the model's `SoundFormat`, as long as frames / fps
     sources: NotRequired[list[str]]  # with `data.sources`, the name of each sample's own
     starts: NotRequired[list[float]]  # the seconds of each sample that lie before its window
@@ -91,7 +95,13 @@ class DataFacts:
     action_names: list[str] = field(default_factory=list)
     action_mean: list[float] = field(default_factory=list)  # over the training samples
     action_std: list[float] = field(default_factory=list)  # never 0
+    robot: RobotFacts | None = None  # if its episodes are framed for a policy
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "DataFacts":
-        return replace(cls(**stored), size=Size(*stored["size"]))
+        robot = stored.get("robot") and TypeAdapter(RobotFacts).validate_python(stored["robot"])
+        return replace(cls(**stored), size=Size(*stored["size"]), robot=robot)
+
+    def to_json(self) -> dict[str, Any]:
+        """Without a robot, the key is left out, so that earlier releases can read the rest."""
+        return {key: value for key, value in asdict(self).items() if value is not None}

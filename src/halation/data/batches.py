@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils import data
 
-from halation.data.batch import LOSS_MASKS, Batch
+from halation.data.batch import LOSS_MASKS, ROBOT_STATE, Batch
 from halation.data.costs import Costs
 from halation.data.dataset import Dataset
 from halation.data.latents import Clip, MicroBatch
@@ -144,11 +144,13 @@ class Batches:
             captions=loaded.captions,
             starts=loaded.starts,
             fps=[sample.fps for sample in samples],
-            actions=loaded.actions,
+            actions=[None if steps is None else torch.tensor(steps) for steps in loaded.actions],
             sounds=loaded.sounds,
             draws=loaded.draws.to(self._device),
             extras={LOSS_MASKS: list(self._moved(loaded.masks))} if len(loaded.masks) else {},
         )
+        if self.dataset.robot and self.dataset.robot.state_names:
+            batch["extras"][ROBOT_STATE] = list(map(torch.tensor, loaded.states))
         if (sources := self.dataset.sources)[0].name:
             batch["sources"] = [sources[sample.origin].name for sample in samples]
         shapes = [

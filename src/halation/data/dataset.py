@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from halation.data.records import PROMPTS, Episode, Note
+from halation.data.records import PROMPTS, Episode, Note, RobotSchema
 from halation.data.samples import CutSamples, Sample
 from halation.data.scan import Place, Scan
 from halation.data.sources import DataSource
@@ -38,6 +38,7 @@ class Dataset:
     watch: Watch | None = None  # set if the samples can be kept in an index
     costs: np.ndarray | None = None  # int64 [samples, 3], once a model has costed them
     cuts: dict[int, list[int]] = field(default_factory=dict)  # the characters that the model reads of long captions
+    robot: RobotSchema | None = None
 
     def __len__(self) -> int:
         return len(self.found)
@@ -62,13 +63,19 @@ class Dataset:
 
     @cached_property
     def columns(self) -> np.ndarray:
-        """Samples of one file share a group, and are held out together. Each robot episode is its own group."""
+        """Samples of one file share a group, and are held out together. Each robot episode is its own group.
+
+        So is each segment, unless the run is a policy's and has more than one episode.
+        """
         ids: dict[str | None, int] = {name: index for index, name in enumerate(self.class_names)}
         groups: dict[object, int] = {}
+        chunked = self.found if any(source.framing.chunking for source in self.sources) else ()
+        by_whole = len({(x.origin, x.record.part.whole) for x in chunked if isinstance(x.record.part, Episode)}) > 1
 
         def row(sample: Sample) -> tuple[float, ...]:
             source, part = sample.record.source, sample.record.part
-            group = groups.setdefault((source, part.name) if isinstance(part, Episode) else source, len(groups))
+            key = (source, part.whole if by_whole else part.name) if isinstance(part, Episode) else source
+            group = groups.setdefault(key, len(groups))
             numbers = ids.get(sample.record.label, -1), group, sample.origin, *sample.size, sample.frames
             return round(sample.fps, 3), *numbers, sample.has_sound
 
@@ -96,8 +103,11 @@ class Dataset:
         for sample in self.found:
             source, part = sample.record.source, sample.record.part
             digest.update(os.fsencode(f"{source.member if source.path in paths else self.scan.name(source)}\0"))
-            digest.update(sample.file.head.encode())
-            digest.update(part.actions.tobytes() if isinstance(part, Episode) else repr(part and tuple(part)).encode())
+            digest.update("".join(file.head for _, file in sample.files).encode())
+            if isinstance(part, Episode):
+                digest.update(part.actions.tobytes() + part.state.tobytes())
+            else:
+                digest.update(repr(part and tuple(part)).encode())
         return digest.hexdigest()[:16]
 
     @property

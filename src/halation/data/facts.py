@@ -6,7 +6,9 @@ import numpy as np
 
 from halation.data.batch import DataFacts
 from halation.data.dataset import Dataset
+from halation.data.episodes import ChunkSample
 from halation.data.records import Episode
+from halation.data.robot import gather_robot
 from halation.geometry import Size
 
 _LEAST_SPREAD = 1e-6  # An action column that varies less is taken for a constant, and is not scaled.
@@ -17,8 +19,9 @@ def gather_facts(dataset: Dataset, training: Sequence[int] | np.ndarray) -> Data
     rows = dataset.columns[indices]
     typical = rows[rows["frames"] > 1] if (rows["frames"] > 1).any() else rows
     # An index holds no episodes, and parsing all its samples would be slow.
-    parts = () if dataset.watch else (dataset.found[index].record.part for index in indices)
-    episodes = [part for part in parts if isinstance(part, Episode)]
+    samples = [] if dataset.watch else [dataset.found[index] for index in indices]
+    episodes = [sample.record.part for sample in samples if isinstance(sample.record.part, Episode)]
+    chunked = [sample for sample in samples if isinstance(sample, ChunkSample)]
     mean = std = np.empty(0)
     if episodes:
         steps = sum(len(episode.actions) for episode in episodes)
@@ -34,6 +37,7 @@ def gather_facts(dataset: Dataset, training: Sequence[int] | np.ndarray) -> Data
         action_names=dataset.action_names,
         action_mean=mean.tolist(),
         action_std=np.where(std < _LEAST_SPREAD, 1, std).tolist(),
+        robot=gather_robot(dataset.robot, dataset.action_names, chunked) if dataset.robot and chunked else None,
     )
 
 

@@ -1,9 +1,10 @@
 """Encode the samples that a latent cache lacks."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from halation.data.dataset import Dataset
 from halation.data.pixels import encode_clips, to_pixels
 from halation.data.prefetch import prefetched
 from halation.data.records import Note
-from halation.data.samples import Sample, View
+from halation.data.samples import Sample
 from halation.data.scan import reason_in
 from halation.devices import missing_for_compile
 from halation.errors import HalationError
@@ -151,16 +152,18 @@ def _encode(
     faults: dict[Path, str] = {}
     begun: dict[Path, list[torch.Tensor]] = {}
 
-    def read(job: tuple[Path, int]) -> _Read:
-        path, window = job
+    def read(job: tuple[Path, range]) -> list[_Read]:
+        path, windows = job
         try:
-            return path, HalationError(faults[path]) if path in faults else _read(entries[path], window, only)
+            if path in faults:
+                raise HalationError(faults[path])
+            return [(path, clip) for clip in _read(entries[path], windows, only)]
         except HalationError as error:
-            return path, error
+            return [(path, error)] * len(windows)
 
-    jobs = [(path, window) for path, sample in entries.items() for window in range(len(sample.starts))]
-    with progress("Encoding", len(jobs)) as advance:
-        for group in _groups(prefetched(read, jobs, threads)):
+    jobs = [(path, windows) for path, sample in entries.items() for windows in sample.runs(PIXELS_PER_CALL)]
+    with progress("Encoding", sum(len(windows) for _, windows in jobs)) as advance:
+        for group in _groups(chain.from_iterable(prefetched(read, jobs, threads))):
             sound = [(entries[path], torch.from_numpy(clip)) for path, clip in group if isinstance(clip, np.ndarray)]
             latents = iter(encode(sound))
             for path, clip in group:
@@ -179,10 +182,10 @@ def _encode(
     return list(faults.items())
 
 
-def _read(sample: Sample, window: int, only: _Only) -> np.ndarray:
+def _read(sample: Sample, windows: range, only: _Only) -> Sequence[np.ndarray]:
     if sample.frames * sample.size.width * sample.size.height > MAX_WINDOW_PIXELS:
         raise HalationError(f"{sample.frames} frames of {sample.size} are too many at once; set the frames or the size")
-    return sample.read(View(window), only(sample))
+    return sample.read_run(windows, only(sample))
 
 
 def _groups(reads: Iterator[_Read]) -> Iterator[list[_Read]]:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from halation.data.records import Episode, FrameSpan
 from halation.errors import HalationError
@@ -13,6 +14,14 @@ DEFAULT_WINDOWS = 32
 _STAMP_ROUNDING_S = 1e-3
 
 
+class Chunking(NamedTuple):
+    """How a robot's episodes are framed for a policy."""
+
+    history: int = 1  # the frames of a window up to the present one
+    stride: int = 1
+    has_future: bool = True  # whether the frames after the present one are read
+
+
 @dataclass(frozen=True)
 class Framing:
     buckets: tuple[Size, ...] = ()  # if empty, each file keeps its own size
@@ -21,6 +30,7 @@ class Framing:
     windows: int | None = DEFAULT_WINDOWS  # the most that a clip offers; None for one at every frame
     random_crop: bool = False
     multiple: int = 1  # the sides of a sample are rounded down to a multiple of this
+    chunking: Chunking | None = None
 
     @property
     def is_fixed(self) -> bool:

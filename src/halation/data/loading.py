@@ -51,7 +51,8 @@ class Loaded(NamedTuple):
     starts: list[float]  # seconds
     clips: Clips  # uint8 [T,H,W,3], of those with frames for this rank
     latents: Clips  # of those that are cached
-    actions: list[Tensor | None]
+    actions: list[np.ndarray | None]  # An array leaves a worker without a file descriptor.
+    states: list[np.ndarray]
     sounds: list[Tensor | None]
     ends: list[Ends | None]
     masks: Clips  # uint8 [H,W], of all samples if any source has masks
@@ -65,7 +66,8 @@ class _Item(NamedTuple):
     start: float
     clip: Tensor | None
     latents: Tensor | None
-    actions: Tensor | None
+    actions: np.ndarray | None
+    state: np.ndarray
     sound: Tensor | None
     ends: Ends | None
     mask: Tensor | None
@@ -109,8 +111,8 @@ class Loader(data.Dataset):
         # Tensors are stacked if possible, because each one that leaves a worker costs a file descriptor.
         read, cached, masked = (stacked([x for x in values if x is not None]) for values in (clips, latents, masks))
         draws = draw([slot.seed for slot in slots], self._chances, [self._costs[index].noise for index in indices])
-        (actions, sounds, ends), job = others, job._replace(slots=slots)
-        return Loaded(job, indices, captions, starts, read, cached, actions, sounds, ends, masked, draws)
+        (actions, states, sounds, ends), job = others, job._replace(slots=slots)
+        return Loaded(job, indices, captions, starts, read, cached, actions, states, sounds, ends, masked, draws)
 
     def _first_readable(self, slot: Slot, place: int, places: int) -> _Item | None:
         for attempt in range(slot.attempt, MAX_BAD_IN_A_ROW):
@@ -145,10 +147,10 @@ class Loader(data.Dataset):
             clip = torch.from_numpy(sample.read(view, only))
         if self._sound and sample.has_sound:
             sound = torch.from_numpy(sample.read_sound(view, *self._sound))
-        actions = None if (steps := sample.read_actions(view)) is None else torch.tensor(steps)
+        robot = sample.read_actions(view), sample.read_state(view)
         mask = torch.from_numpy(sample.read_mask(view)) if self._is_masked else None
         slot = slot._replace(cached=latents is not None)
-        return _Item(slot, index, view.caption, sample.start_s(view), clip, latents, actions, sound, ends, mask)
+        return _Item(slot, index, view.caption, sample.start_s(view), clip, latents, *robot, sound, ends, mask)
 
     def _read_ends(self, given: EndFrames, sample: Sample, view: View, cached: bool) -> Ends:
         latents = self._read_cached(given.latents, sample, view) if cached else None

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from halation.data.dataset import Dataset
+from halation.data.episodes import episode_sample
 from halation.data.framing import Framing
 from halation.data.readers import RobotConfig, list_records
 from halation.data.readers.lerobot_meta import is_lerobot
-from halation.data.records import PROMPTS, Episode, Listing, Note, Reading, Record
+from halation.data.records import PROMPTS, Episode, Listing, Note, Reading, Record, RobotSchema
 from halation.data.resuming import with_lost
 from halation.data.samples import Sample
 from halation.data.scan import Scan, Scanned
@@ -69,7 +70,7 @@ def open_sources(
     skipped, notices = [n for each in listings for n in each.skipped], [n for each in listings for n in each.notices]
 
     media = dict.fromkeys(
-        each for record in records if record.picture is None for each in (record.source, record.mask) if each
+        each for record in records if record.picture is None for each in (*record.cameras, record.mask) if each
     )
     faults = scan.run(list(media), digests, world)
     for source, reason in faults.items():
@@ -102,6 +103,7 @@ def open_sources(
     layout = ", ".join(dict.fromkeys(listing.layout for listing in listings))
     classes, actions = _class_names(listings, samples), _action_names(listings, sources)
     dataset = Dataset(sources, layout, samples, classes, actions, skipped, notices, scan)
+    dataset.robot = _robot(listings, sources)
     if watched and all(map(_is_plain, samples)):
         keeps_places = any(sample.fault for sample in samples) or any(scan.name(each) in scan.files for each in faults)
         dataset.watch = Watch(outside, signature, list(faults), keeps_places)
@@ -138,12 +140,22 @@ def _samples(
                 raise HalationError("it has no class; the layout is <class>/<picture>, or a table with a label column")
             if record.mask:
                 _check_mask(record.mask, scan.files.get(scan.name(record.mask)), file.probe)
-            sample = Sample.framed(record, file, framing, origin)
+            if isinstance(record.part, Episode):
+                sample = episode_sample(record, [file, *_other_files(record, scan)], framing, origin)
+            else:
+                sample = Sample.framed(record, file, framing, origin)
             if clips_only and sample.frames == 1:
                 raise HalationError("it has fewer than 5 frames, which leaves image-to-video nothing to predict")
             yield sample
         except HalationError as error:
             skipped.append(Note(str(record.source), str(error)))
+
+
+def _other_files(record: Record, scan: Scan) -> Iterator[Scanned]:
+    for source in record.cameras[1:]:
+        if (file := scan.files.get(scan.name(source))) is None:
+            raise HalationError(f"its other camera, {source}, cannot be read")
+        yield file
 
 
 def _late_marks(samples: list[Sample]) -> Iterator[Note]:
@@ -187,6 +199,16 @@ def _action_names(listings: list[Listing], sources: list[DataSource]) -> list[st
         if names != robots[0][1]:
             raise HalationError(f"{path} has other action columns than {robots[0][0]}; a run must be of one robot")
     return robots[0][1] if robots else []
+
+
+def _robot(listings: list[Listing], sources: list[DataSource]) -> RobotSchema | None:
+    robots = [(each, listing.robot) for each, listing in zip(sources, listings, strict=True) if listing.robot]
+    for each, robot in robots[1:]:
+        if each.framing.chunking and robot != robots[0][1]:
+            raise HalationError(
+                f"{each.path} has other cameras or another state than {robots[0][0].path}; a run must be of one robot"
+            )
+    return robots[0][1] if robots else None
 
 
 def _is_plain(sample: Sample) -> bool:

@@ -19,6 +19,11 @@ class FrameSpan(NamedTuple):
     step: int = 1
 
 
+class Camera(NamedTuple):
+    source: Source
+    start_s: float
+
+
 class Episode(NamedTuple):
     """A robot's episode, or a segment of one. Frame k is shown at `start_s + k / fps` in its file."""
 
@@ -26,6 +31,19 @@ class Episode(NamedTuple):
     start_s: float
     fps: float
     actions: np.ndarray  # float32 [frames, D], as stored; row k is taken at frame k
+    state: np.ndarray = np.empty((0, 0), np.float32)  # [frames, S]; row k is seen at frame k
+    other_cameras: tuple[Camera, ...] = ()
+    whole: str = ""  # the name of the episode that a segment is cut from
+
+
+class RobotSchema(NamedTuple):
+    """What `data.robot` chooses of a dataset's features."""
+
+    cameras: list[str]
+    state_columns: dict[str, int]  # each with its width
+    state_names: list[str]  # one for each of the S values
+    relative: list[int | None]  # for each value of an action, the place in the state that it is counted from
+    angles: list[str] | None  # the names of values, if the config states them
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -36,6 +54,11 @@ class Record:
     part: FrameSpan | Episode | None = None  # of the file; all of it by default
     picture: np.ndarray | None = None  # uint8 [H,W] grey, for a layout that holds pixels and not files
     mask: Source | None = None  # a picture that is white where the loss counts
+
+    @property
+    def cameras(self) -> list[Source]:
+        others = self.part.other_cameras if isinstance(self.part, Episode) else ()
+        return [self.source, *(camera.source for camera in others)]
 
     @property
     def is_prompt(self) -> bool:
@@ -74,6 +97,7 @@ class Listing:
     class_names: list[str] | None = None  # in id order, where the layout fixes them; else the labels found, sorted
     action_names: list[str] = field(default_factory=list)  # one for each of the D columns
     searched: set[str] = field(default_factory=set)  # the folders below which a row's file was sought
+    robot: RobotSchema | None = None
 
     def skip(self, path: Path | Source | str, reason: str) -> None:
         self.skipped.append(Note(str(path), reason))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from halation.data.dataset import Dataset
 from halation.data.records import Note, Record
 from halation.data.samples import Sample
-from halation.data.scan import Scan
+from halation.data.scan import Scan, Scanned
 from halation.data.sources import DataSource
 from halation.errors import first_few
 
@@ -77,8 +77,8 @@ def changes(dataset: Dataset) -> Changes:
             found["new"].append(name)
         elif sample.fault:
             continue
-        elif was and (was.head != file.head or (was.digest and file.digest and was.digest != file.digest)):
-            found["changed"].append(name)
+        elif changed := [source for source, each in sample.files if _differ(scan.earlier(source), each)]:
+            found["changed"] += map(scan.name, changed)
         elif was and file.probe.corrected != was.probe.corrected:
             found["corrected"].append(name)
         elif place.mask != before[name].mask:
@@ -86,3 +86,7 @@ def changes(dataset: Dataset) -> Changes:
         elif before[name].captions not in (None, place.captions):
             found["recaptioned"].append(name)
     return Changes(**found)
+
+
+def _differ(was: Scanned | None, now: Scanned) -> bool:
+    return bool(was and (was.head != now.head or (was.digest and now.digest and was.digest != now.digest)))

@@ -13,7 +13,7 @@ from halation.data.records import Episode, FrameSpan, Record
 from halation.data.scan import Scanned
 from halation.errors import HalationError
 from halation.geometry import Size
-from halation.media import read_at, read_sound, resize_and_crop
+from halation.media import Source, read_at, read_sound, resize_and_crop
 
 TOO_LONG = "its caption has more tokens than the model reads; shorten it, or set data.long_captions=cut"
 
@@ -58,6 +58,11 @@ class Sample:
         return f"{source} ({part.name})" if part else str(source)
 
     @property
+    def files(self) -> list[tuple[Source, Scanned]]:
+        """Its pixels come from these."""
+        return [(self.record.source, self.file)]
+
+    @property
     def fps(self) -> float:
         return self._timeline.fps if self.frames > 1 else 0.0
 
@@ -84,7 +89,10 @@ class Sample:
         span = (part.start_s, part.fps, len(part.actions)) if isinstance(part, Episode) else part
         rate = float(self.framing.fps) if self.framing.fps and self.frames > 1 else None
         corrected = ["corrected"] * self.file.probe.corrected  # Other files keep the entries from before corrections.
-        return [span, rate, self.frames, list(self.starts), self.size, View().crop, *corrected]
+        return [span, rate, self.frames, list(self.starts), self.size, View().crop, *corrected, *self.further_cut()]
+
+    def further_cut(self) -> list[object]:
+        return []
 
     def start_s(self, view: View) -> float:
         """Return how much of the sample lies before the view."""
@@ -112,12 +120,22 @@ class Sample:
             raise HalationError(f"{self.name} is a prompt, and has no pictures")
         if self.record.picture is not None:
             return resize_and_crop(self.record.picture[..., None].repeat(3, axis=2), self.size, view.crop)[None]
-        timeline, start = self._timeline, self.starts[view.window]
-        times = [timeline.time_of(start + frame) for frame in only or range(self.frames)]
-        clip = read_at(source := self.record.source, times, self.size, view.crop)
-        if self.file.has_changed(source):
-            raise HalationError(f"cannot read {source}: it has changed since it was scanned")
-        return clip
+        numbers = self.frame_numbers(view.window)
+        return self.read_frames([numbers[frame] for frame in only] if only else numbers, view.crop)
+
+    def frame_numbers(self, window: int) -> Sequence[int]:
+        return range(start := self.starts[window], start + self.frames)
+
+    def read_frames(self, numbers: Sequence[int], crop: tuple[float, float]) -> np.ndarray:
+        times = list(map(self._timeline.time_of, numbers))
+        return read_unchanged(self.record.source, self.file, times, self.size, crop)
+
+    def runs(self, most_pixels: int) -> list[range]:
+        """Return the windows in groups that are best read at once, because they overlap or lie close."""
+        return [range(window, window + 1) for window in range(len(self.starts))]
+
+    def read_run(self, windows: range, only: Sequence[int] | None = None) -> Sequence[np.ndarray]:
+        return [self.read(View(window), only) for window in windows]
 
     def read_mask(self, view: View) -> np.ndarray:
         """Return uint8 [H,W], which is 255 where the loss counts in full."""
@@ -130,16 +148,35 @@ class Sample:
         return read_sound(self.record.source, start_s, self.frames / self.fps, rate, channels)
 
     def read_actions(self, view: View) -> np.ndarray | None:
-        """Return the actions from the view's first frame up to its last, as [steps, D]."""
+        """Return the actions from the view's first frame up to its last, as [steps, D]. An episode may end sooner."""
         part = self.record.part
         if not (isinstance(part, Episode) and self.action_steps):
             return None
-        first = math.floor(self.starts[view.window] * part.fps / self.fps + 0.25)  # the frame that is shown
+        first = self.step_of(view)
         return part.actions[first : first + self.action_steps]
+
+    def read_state(self, view: View) -> np.ndarray:
+        """Return a robot's state in each frame of the view's history, as [history, S]."""
+        return np.empty((0, 0), np.float32)
+
+    def step_of(self, view: View) -> int:
+        """Return the row of a robot's episode that is shown at the view's start."""
+        part = self.record.part
+        assert isinstance(part, Episode)
+        return math.floor(self.starts[view.window] * part.fps / self.fps + 0.25)
 
     @property
     def _timeline(self) -> Timeline:
         return Timeline(self.file.probe, self.record.part, self.framing.fps)
+
+
+def read_unchanged(
+    source: Source, file: Scanned, times: Sequence[float], size: Size, crop: tuple[float, float]
+) -> np.ndarray:
+    clip = read_at(source, times, size, crop)
+    if file.has_changed(source):
+        raise HalationError(f"cannot read {source}: it has changed since it was scanned")
+    return clip
 
 
 class SampleSequence(Sequence[Sample]):

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from halation.data.dataset import Dataset
+from halation.data.episodes import ChunkSample
 from halation.data.records import Episode, FrameSpan, Note
 from halation.data.samples import TOO_LONG, Sample
 from halation.errors import first_few
@@ -39,6 +40,8 @@ def _losses(sample: Sample) -> Iterator[str]:
     part, stored, bound = sample.record.part, sample.file.probe.frames, sample.framing.frames
     if isinstance(part, FrameSpan) and part.stop > stored:
         yield f"its window runs past the file's {stored} frames, and ends with them"
+    if isinstance(sample, ChunkSample):
+        return
     windows = len(sample.starts)
     if windows == 1 and sample.frames < sample.length:
         cause = "the frame limit" if sample.frames == bound else "a clip has 4n+1 frames"
@@ -49,7 +52,7 @@ def _losses(sample: Sample) -> Iterator[str]:
 
 def describe(dataset: Dataset, notes_shown: int | None = None) -> str:
     samples = _used(dataset)
-    videos = [sample for sample in samples if sample.frames > 1]
+    videos = [sample for sample in samples if sample.fps]
     rows = {
         "Samples": f"{len(samples)}: {len(videos)} of video, {len(samples) - len(videos)} of one frame",
         "Source sizes": _tally(f"{sample.file.probe.width}x{sample.file.probe.height}" for sample in samples),
@@ -71,6 +74,10 @@ def describe(dataset: Dataset, notes_shown: int | None = None) -> str:
     rows["Classes"] = f"{len(classes)}: {first_few(classes, _KINDS_SHOWN)}" if classes else "none"
     if dataset.action_names:
         rows["Actions"] = f"{len(dataset.action_names)} columns: {first_few(dataset.action_names, _KINDS_SHOWN)}"
+    if (robot := dataset.robot) and len(robot.cameras) > 1:
+        rows["Cameras"] = ", ".join(robot.cameras)
+    if robot and robot.state_names:
+        rows["State"] = f"{len(robot.state_names)} columns: {first_few(robot.state_names, _KINDS_SHOWN)}"
     if masked := sum(sample.record.mask is not None for sample in samples):
         rows["Masks"] = f"{masked} of {len(samples)} samples"
     if len(dataset.sources) > 1:

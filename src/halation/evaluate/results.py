@@ -1,4 +1,4 @@
-"""The measurements, as JSON and in words."""
+"""The measurements, as JSON."""
 
 import json
 import logging
@@ -13,13 +13,18 @@ from halation import files
 from halation.devices import default_device
 from halation.errors import HalationError
 from halation.evaluate import sets
+from halation.evaluate.actions import action_errors
 from halation.evaluate.features import Dinov2
 from halation.evaluate.frechet import LEAST_ROWS, frechet_distance
 from halation.evaluate.motion import LEAST_FRAMES, motion_features
+from halation.evaluate.rollouts import Trial, success_rate
 from halation.evaluate.sets import FRAMES_PER_CLIP, Real, Sampling
 from halation.evaluate.subject import Subject
+from halation.models.acting import ActingModel
 from halation.models.denoiser import Denoiser
 from halation.run.out_of_memory import explaining_out_of_memory
+from halation.run.policy import NUM_STEPS, Policy
+from halation.run.saved import Saved
 
 FORMAT_VERSION = 1
 
@@ -30,9 +35,17 @@ log = logging.getLogger(__name__)
 
 @explaining_out_of_memory("Evaluate on a device with more memory.")
 def evaluate(
-    subject: Subject, num: int, sampling: Sampling, features: str | None, motion: bool = False
+    subject: Subject,
+    num: int,
+    sampling: Sampling,
+    features: str | None,
+    motion: bool = False,
+    trial: Trial | None = None,
 ) -> dict[str, Any]:
-    """The results are also kept as the run's `eval.json`. Without `features` or `motion`, nothing is generated."""
+    """The results are also kept as the run's `eval.json`. Without `features` or `motion`, no picture is generated."""
+    if not subject.config.model.data_needs().future:
+        _refuse_guidance(sampling)
+        features, motion = None, False
     has_video = bool((subject.reals.columns["frames"] > 1).any())
     if motion and not features and not has_video:
         raise HalationError("the data has no video, so --no-dinov2 leaves no distance to measure; use --no-frechet")
@@ -43,6 +56,7 @@ def evaluate(
     if generates and count < num:
         log.warning("The data has %d readable samples, so each set has %d, not %d.", len(reals), count, num)
     model = subject.load_model(imitated=reals[count : 2 * count])
+    acting = _acting(subject, model, num, sampling, trial)
     sampling, recorded = _with_defaults(sampling, model, subject.saved.cfg_scale)
     loss, held_out = subject.held_out_loss(model)
     results = {
@@ -58,12 +72,40 @@ def evaluate(
         "frames_per_clip": FRAMES_PER_CLIP if any(real.sample.frames > 1 for real in reals) else 1,
         "features": features,
         **recorded,
+        **acting,
     }
     try:
         files.write_text(subject.saved.path / "eval.json", json.dumps(results, indent=1) + "\n")
     except HalationError as error:  # Someone else's run can be measured too.
         log.warning("The results are not kept: %s", error)
     return results
+
+
+@explaining_out_of_memory("Evaluate on a device with more memory.")
+def evaluate_export(saved: Saved, ema: bool, sampling: Sampling, trial: Trial) -> dict[str, Any]:
+    """An export does not know its data, so only its episodes are measured. Nothing is written into it."""
+    _refuse_guidance(sampling)
+    policy = _policy(saved.load(ema), saved, sampling, trial)
+    results = {"format_version": FORMAT_VERSION, "step": saved.step, "ema": saved.has_average}
+    return results | {"policy_steps": policy.num_steps} | success_rate(policy, trial, sampling.seed, None)
+
+
+def _refuse_guidance(sampling: Sampling) -> None:
+    if sampling.cfg_scale is not None:
+        raise HalationError("a policy acts without guidance, and no video is generated here; leave out --cfg-scale")
+
+
+def _policy(model: Denoiser, saved: Saved, sampling: Sampling, trial: Trial | None) -> Policy:
+    actions_per_chunk = trial.actions_per_chunk if trial else None
+    return Policy.of_run(model, saved, sampling.num_steps or NUM_STEPS, actions_per_chunk, sampling.seed)
+
+
+def _acting(subject: Subject, model: Denoiser, num: int, sampling: Sampling, trial: Trial | None) -> dict[str, Any]:
+    if not (trial or (isinstance(model, ActingModel) and model.is_policy)):
+        return {}
+    policy = _policy(model, subject.saved, sampling, trial)
+    played = success_rate(policy, trial, sampling.seed, subject.saved.path / "episodes") if trial else {}
+    return {"policy_steps": policy.num_steps} | action_errors(subject, policy, num) | played
 
 
 def _with_defaults(sampling: Sampling, model: Denoiser, cfg_scale: float) -> tuple[Sampling, dict[str, Any]]:
@@ -110,31 +152,3 @@ def _features(clips: Iterable[np.ndarray], dinov2: Dinov2 | None) -> dict[str, n
     found = {"dinov2": dinov2(frames())} if dinov2 else {}
     deque(() if dinov2 else frames(), maxlen=0)
     return found | {"motion": np.array(motions)}
-
-
-def describe(results: dict[str, Any]) -> str:
-    lines = ["Step {step}, with the " + ("averaged" if results["ema"] else "live") + " weights"]
-    if results["held_out_loss"] is None:
-        lines.append("Held-out loss: none, as the run held out no sample that can be read (see data.held_out)")
-    else:
-        lines.append("Held-out loss: {held_out_loss:.4f} (samples: {held_out_samples})")
-    lines.append("Tokenizer PSNR: {tokenizer_psnr_db:.1f} dB (samples: {tokenizer_psnr_samples})")
-    if results["features"] is None:
-        lines.append("Fréchet distance on DINOv2 features: not measured")
-    elif results["frechet_dinov2"] is None:
-        lines.append(f"Fréchet distance on DINOv2 features: none, as it needs {2 * LEAST_ROWS} real samples or more")
-    else:
-        lines += [
-            "Fréchet distance on DINOv2 features ({features}), with {samples} samples in each set:",
-            "  generated against real: {frechet_dinov2:.1f} (guidance {cfg_scale:g}, {num_steps} steps, seed {seed})",
-            "  real against real:      {frechet_dinov2_floor:.1f} (the floor at this count)",
-        ]
-        if results["frames_per_clip"] > 1:
-            lines.append("  Each clip gives {frames_per_clip} frames spread through it, so this sees no motion.")
-    if results.get("frechet_motion") is not None:
-        lines += [
-            "Fréchet distance on the motion of the clips among {samples} samples in each set:",
-            "  generated against real: {frechet_motion:.3f} (guidance {cfg_scale:g}, {num_steps} steps, seed {seed})",
-            "  real against real:      {frechet_motion_floor:.3f} (the floor at this count)",
-        ]
-    return "\n".join(lines).format_map(results)

@@ -2,7 +2,6 @@
 
 import logging
 from contextlib import ExitStack
-from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -108,7 +107,7 @@ def _write_folder(
     kept = (TOKENIZER_KEY, *(BASE_PARTS if adapter else ()))
     identity = {key: value for key, value in saved.identity.items() if key in kept}
     values = portable_config(config, exporter, folder, adapter)
-    record = ExportRecord(saved.step, averaged, adapter, values, asdict(saved.facts), identity, saved.cfg_scale)
+    record = ExportRecord(saved.step, averaged, adapter, values, saved.facts.to_json(), identity, saved.cfg_scale)
     record.write(folder)
     agreement = check_export(exporter, folder, adapter, rounding.epsilon)
     scaled = "" if strength is None else f"The adapter's change is multiplied by {strength:g}. "

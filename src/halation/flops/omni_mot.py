@@ -138,10 +138,14 @@ def compute_omni_mot_work(
     splits: Sequence[Split],
     tokens: Mapping[str, int],
     recompute_blocks: bool = False,
+    gen_pairs: int | None = None,
 ) -> Work:
-    """`tokens` are those of vision, action and sound that pass through their projections."""
+    """`tokens` are those of vision, action and sound that pass through their projections.
+
+    `gen_pairs` are those of a query and a key in the gen tower, if its tokens do not attend to just their own split.
+    """
     tally, width, heads = _Tally(cfg, trained), cfg.hidden_size, trained.heads
-    repeated, gen = tally.blocks(splits)
+    repeated, gen = tally.blocks(splits, gen_pairs)
     timed, time = sum(split.gen > 0 for split in splits), "time" in heads  # Time is embedded once a sample.
     tally.product(timed * width**2, tally.product(timed * cfg.frequency_embedding_size * width, time), time)
     for name, features in {"vision": cfg.patch_features, "action": cfg.action_dim, "sound": cfg.sound_dim}.items():
@@ -168,25 +172,27 @@ class _Tally:
         self.backward += multiplies * (left + right)
         return left or right
 
-    def blocks(self, splits: Sequence[Split]) -> tuple[int, bool]:
+    def blocks(self, splits: Sequence[Split], pairs: int | None = None) -> tuple[int, bool]:
         """Return what checkpointing repeats, and the gen tower's output. Blocks that are alike are followed once."""
         cfg, trained, repeated, known = self._cfg, self._trained, 0, dict[Any, Any]()
         towers = trained.und, bool(trained.heads)
+        pairs = sum(split.gen * (split.und + split.gen) for split in splits) if pairs is None else pairs
         for layer in range(cfg.num_hidden_layers):
             kind = (trained.adapted.get(layer, frozenset()), cfg.is_sparse(layer), cfg.updates_text(layer), *towers)
             if kind not in known:
-                known[kind] = (block := _Tally(cfg, trained, kind[0])), block._block(splits, *kind[1:])
+                known[kind] = (block := _Tally(cfg, trained, kind[0])), block._block(splits, pairs, *kind[1:])
             block, towers = known[kind]
             self.forward, self.backward = self.forward + block.forward, self.backward + block.backward
             repeated += block.until_last_kept
         return repeated, towers[1]
 
-    def _block(self, splits: Sequence[Split], sparse: bool, has_text: bool, und: bool, gen: bool) -> tuple[bool, bool]:
+    def _block(
+        self, splits: Sequence[Split], pairs: int, sparse: bool, has_text: bool, und: bool, gen: bool
+    ) -> tuple[bool, bool]:
         first = _Tower("to_{}", "to_out", "mlp", sum(split.und for split in splits), self._trained.und)
         second = _Tower("add_{}_proj", "to_add_out", "mlp_moe_gen", sum(s.gen for s in splits), self._trained.gen)
         text, (query, key, value) = self._heads(first, und, has_text), self._heads(second, gen, with_query=True)
         und_attended = has_text and self._attend(sum(split.und**2 for split in splits), *text)
-        pairs = sum(split.gen * (split.und + split.gen) for split in splits)
         gen_attended = self._attend(pairs, query, key or text[1], value or text[2])
         und = has_text and self._update(first, sparse, und, und_attended)
         return und, self._update(second, sparse, gen, gen_attended)

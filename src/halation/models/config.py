@@ -34,6 +34,9 @@ class DataNeeds(NamedTuple):
     sound: bool = False  # A plan without data assumes this and the next.
     action_columns: int = 0
     shots: bool = False  # whether it reads the marks of time in a caption
+    chunks: bool = False  # whether it can take a robot's state and history, and chunks that an episode's end cuts short
+    policy: bool = False  # whether it wants such a chunk at every step, even from one camera and with no state
+    future: bool = True  # whether it reads the frames of a robot's window that follow the present one
 
 
 class EarlierRun(NamedTuple):

@@ -67,4 +67,6 @@ def sample(model: Denoiser, batch: Batch, latents: Tensor, recipe: Recipe, room:
 
 
 def _repeated(values: Any, copies: int) -> Any:
+    if isinstance(values, dict):
+        return {name: _repeated(each, copies) for name, each in values.items()}
     return torch.cat([values] * copies) if isinstance(values, Tensor) else values * copies

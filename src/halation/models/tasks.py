@@ -17,6 +17,7 @@ _MIN_FPS = 0.001  # the lowest that an mp4 is written at
 class Task(NamedTuple):
     given_frames: Literal["none", "first", "ends", "all"]
     actions: Literal["none", "given", "generated"]
+    has_video: bool = True  # Without it, the task sees the given frames alone.
 
 
 TASKS = {
@@ -27,6 +28,7 @@ TASKS = {
     "forward_dynamics": Task("first", "given"),
     "inverse_dynamics": Task("all", "generated"),
     "policy": Task("first", "generated"),
+    "actions_only": Task("first", "generated", has_video=False),
 }
 
 
@@ -62,13 +64,37 @@ def check_limits(size: Size | None, frames: int | None, fps: float | None, most_
     check_range("the frame rate (--fps)", fps, _MIN_FPS, MAX_FPS)
 
 
+def history_of(task: str, facts: DataFacts) -> int:
+    """Return how many frames of the task's clip lie before its first action, or at it."""
+    return facts.robot.history if facts.robot and TASKS[task].actions != "none" else 1
+
+
+def resolve_state(task: str, state: Tensor | None, facts: DataFacts) -> Tensor | None:
+    columns = facts.robot.state_columns if facts.robot and TASKS[task].actions != "none" else []
+    if columns and state is None:
+        raise HalationError(f"{task} starts from the robot's {', '.join(name for name, _ in columns)}; give state")
+    if state is not None and not columns:
+        raise HalationError(f"{task} of this model takes no state; leave that out")
+    return state
+
+
+def given_frames(task: str, pixels: Tensor, facts: DataFacts) -> Tensor:
+    """A lone picture stands for the start of an episode, and fills the whole history."""
+    history = history_of(task, facts)
+    if 1 < pixels.shape[1] < history:
+        raise HalationError(f"{task} starts from {history} frames, or from one picture, not from {pixels.shape[1]}")
+    return pixels[:, :history].expand(-1, history, -1, -1)
+
+
 def resolve_actions(task: str, actions: Tensor | None, frames: int, fps: float, facts: DataFacts) -> Tensor | None:
     """Return the given actions, or a stand-in of the right shape for those that are to be generated."""
     if TASKS[task].actions == "none":
         return None
-    steps = round((frames - 1) / fps * facts.action_fps)
+    if facts.robot and not TASKS[task].has_video:
+        return torch.zeros(facts.robot.chunk, len(facts.action_mean))
+    steps = round((frames - history_of(task, facts)) / fps * facts.action_fps)
     window = f"{frames} frames at {fps:g} fps span {steps} actions at {facts.action_fps:g} Hz"
-    if not steps:
+    if steps < 1:
         raise HalationError(f"{window}; ask for more frames")
     if actions is not None and actions.ndim == 2 and len(actions) != steps:
         raise HalationError(f"{window}, but {len(actions)} are given; change one or the other")
@@ -84,6 +110,10 @@ def resolve_clip(
     size = Size(*(size or given or facts.size))
     if given not in (None, size):
         raise HalationError(f"the pixels are {given}, but the size asked for is {size}; resize them")
+    if facts.robot and not TASKS[task].has_video:
+        if frames is not None or fps is not None:
+            raise HalationError(f"{task} makes no video, and its chunk is that of training; leave out frames and fps")
+        return size, facts.robot.history, facts.robot.fps
     if task == "text_to_image":
         if frames not in (None, 1):
             raise HalationError(f"text_to_image makes one frame, not {frames}; use text_to_video")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from halation.data.batch import Batch, Cost, SampleShape, stand_in_batch
+from halation.data.batch import ROBOT_STATE, Batch, Cost, SampleShape, stand_in_batch
 from halation.data.pixels import to_frames
 from halation.data.rng import SampleRNG
 from halation.errors import HalationError, Solver, check_sampler
@@ -18,7 +18,7 @@ from halation.models.denoiser import Denoiser
 from halation.models.parking import making_room
 from halation.models.recipe import Recipe
 from halation.models.sampler import sample
-from halation.models.tasks import TASKS, check_inputs, resolve_actions, resolve_clip
+from halation.models.tasks import TASKS, check_inputs, given_frames, resolve_actions, resolve_clip, resolve_state
 from halation.models.tokens import Tokens, unpatchify
 
 _PLAIN_RECIPE = Recipe(35, 1.5, "", solver="euler")  # for a model without one of its own
@@ -52,6 +52,7 @@ class Generation(NamedTuple):
     actions: Tensor | None
     recipe: Recipe
     seed: int
+    state: Tensor | None = None  # a robot's, [history, S]
 
 
 class TextConditionedModel(Denoiser):
@@ -108,6 +109,7 @@ class TextConditionedModel(Denoiser):
         pixels: Tensor | None = None,
         last_frame: Tensor | None = None,
         actions: Tensor | None = None,
+        state: Tensor | None = None,
         num_steps: int | None = None,
         cfg_scale: float | None = None,
         negative_prompt: str | None = None,
@@ -124,7 +126,8 @@ class TextConditionedModel(Denoiser):
             last_frame = pixels[:, -1:] if pixels.shape[1] > 1 else None
         check_inputs(task, pixels, last_frame, actions)
         if pixels is not None and TASKS[task].given_frames != "all":
-            pixels = pixels[:, :1] if last_frame is None else torch.cat([pixels[:, :1], last_frame.to(pixels)], 1)
+            pixels = given_frames(task, pixels, self.facts)
+            pixels = pixels if last_frame is None else torch.cat([pixels, last_frame.to(pixels)], 1)
         clip = resolve_clip(task, size, frames, fps, pixels, self.facts)
         self.check_clip("the clip", *clip[:2])
         actions = resolve_actions(task, actions, *clip[1:], self.facts)
@@ -135,7 +138,7 @@ class TextConditionedModel(Denoiser):
         self._expect(Captioned("the prompt", prompt))
         if recipe.cfg_scale != 1:
             self._expect(Captioned("the negative prompt", recipe.negative_prompt))
-        return Generation(task, prompt, *clip, pixels, actions, recipe, seed)
+        return Generation(task, prompt, *clip, pixels, actions, recipe, seed, resolve_state(task, state, self.facts))
 
     def check_task(self, task: str) -> None:
         if task not in self.tasks:
@@ -157,6 +160,13 @@ class TextConditionedModel(Denoiser):
 
     def _denoise(self, asked: Generation) -> tuple[Tensor, Tokens]:
         """Return the finished latents, [1,C,T,H,W], and the tokens of every modality."""
+        batch, latents = self._request(asked)
+        room = self.tokenizer_bytes(asked, decoding=False) if self.end_frames else 0
+        made = sample(self, batch, latents, asked.recipe, room)
+        return unpatchify(made["vision"], latents.shape[1:], self.patch_size), made
+
+    def _request(self, asked: Generation) -> tuple[Batch, Tensor]:
+        """Return a batch of the one sample, and its latents, which are zero where no frame is given."""
         shape = (self.tokenizer.latent_ch, *self.tokenizer.latent_grid(asked.size, asked.frames))
         latents = torch.zeros(1, *shape, device=self.device)
         batch = stand_in_batch([asked.seed], self.device, asked.fps)
@@ -167,6 +177,6 @@ class TextConditionedModel(Denoiser):
             latents[:, :, : given.shape[2]] = given
         batch["names"], batch["captions"] = ["the prompt"], [asked.prompt]
         batch["actions"], batch["tasks"] = [asked.actions], [asked.task]
-        room = self.tokenizer_bytes(asked, decoding=False) if self.end_frames else 0
-        made = sample(self, batch, latents, asked.recipe, room)
-        return unpatchify(made["vision"], shape, self.patch_size), made
+        if asked.state is not None:
+            batch["extras"] = {ROBOT_STATE: [asked.state]}
+        return batch, latents

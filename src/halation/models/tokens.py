@@ -54,6 +54,7 @@ class Inputs:
     condition: Any  # whatever else the family's `predict` needs
     shift: float | Tensor = 1.0  # of the noise levels: one for all samples, or [B]
     weights: dict[str, float] = field(default_factory=dict)  # A loss that is named here is also logged on its own.
+    counted: Tokens = field(default_factory=dict)  # bool: the errors that count, where not all of `loss_mask`'s do
 
     @classmethod
     def of_clips(

@@ -64,7 +64,7 @@ def noised_at(model: Denoiser, batch: Batch, inputs: Inputs, rng: SampleRNG, sig
 
 def regress(noised: Noised, prediction: Prediction, target: Tokens) -> StepOutput:
     inputs, terms = noised.inputs, dict[str, Any]()
-    for name, mask in inputs.loss_mask.items():
+    for name, mask in (inputs.loss_mask | inputs.counted).items():
         errors = (prediction.velocity[name] - target[name]).square() * mask
         if name == "vision" and noised.weights is not None:
             errors = errors * noised.weights

@@ -11,7 +11,8 @@ from omegaconf import OmegaConf
 from halation.config_file import read_config
 from halation.data.batch import Cost
 from halation.data.dataset import Dataset
-from halation.data.records import Episode, Record
+from halation.data.episodes import episode_sample
+from halation.data.records import Camera, Episode, Record, RobotSchema
 from halation.data.samples import Sample
 from halation.data.scan import Scan, Scanned
 from halation.data.sources import DataSource
@@ -27,6 +28,7 @@ UNSET = "(unset)"  # for a path that the config leaves open
 
 _CLASSES = 1000
 _FPS = 24.0
+_ROBOT_VALUES = 8  # in a column
 _CAPTION = "A person in a red coat walks a dog along a wet street at dusk, while the camera follows from behind."
 
 
@@ -76,17 +78,27 @@ def find_dataset(config: Config, sources: list[DataSource]) -> tuple[Dataset, st
     path = next((source.path for source in sources if not source.path.exists()), None)
     if path is None:
         return open_data(config, RunFolder(Path(config.job.path_local)), None, World(), sources), None
-    fps, has_sound, columns, has_actions = data.fps or _FPS, needs.sound, needs.action_columns, needs.action_columns > 0
+    columns = needs.action_columns or _ROBOT_VALUES * bool(sources[0].framing.chunking)
+    fps, has_sound, has_actions = data.fps or _FPS, needs.sound, columns > 0
+    widths = dict.fromkeys(data.robot.state, _ROBOT_VALUES)
+    state = [f"{name}[{place}]" for name in widths for place in range(_ROBOT_VALUES)]
+    robot = RobotSchema(data.robot.cameras or ["a camera"], widths, state, [None] * columns, [])
     samples = []
     for origin, (source, stated) in enumerate(zip(sources, data.listed, strict=True)):
         frames = stated.frames or data.frames
-        episode = Episode("an episode", 0.0, fps, np.zeros((frames, columns), np.float32)) if has_actions else None
+        rows = (np.zeros((frames, width), np.float32) for width in (columns, len(robot.state_names)))
+        others = tuple(Camera(Source(name), 0.0) for name in robot.cameras[1:])
+        episode = Episode("an episode", 0.0, fps, next(rows), next(rows), others) if has_actions else None
         for size in parse_resolutions(str(stated.size or data.size).split(","), source.framing.multiple):
             record = Record(Source("a sample of the config's size"), (_CAPTION,), "0", episode)
             file = Scanned(Probe(*size, frames, frames / fps if frames > 1 else 0.0, has_sound, None), "", None, ())
-            samples.append(Sample(record, file, source.framing, size, frames, frames, origin=origin))
+            if episode and source.framing.chunking:
+                samples.append(episode_sample(record, [file] * len(robot.cameras), source.framing, origin))
+            else:
+                samples.append(Sample(record, file, source.framing, size, frames, frames, origin=origin))
     actions = [f"action {column}" for column in range(columns)]
     dataset = Dataset(sources, "assumed", samples, list(map(str, range(_CLASSES))), actions, [], [], Scan(path))
+    dataset.robot = robot
 
     kind = f"clips of {data.most_frames} frames at {fps:g} fps" if data.most_frames > 1 else "pictures"
     extras = [f"{_CLASSES} classes" if needs.condition == "classes" else f"captions of {len(_CAPTION)} characters"]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from halation.data.batch import Batch, Clips, stand_in_batch
+from halation.data.batch import ROBOT_STATE, Batch, Clips, stand_in_batch
 from halation.data.pixels import stacked
 from halation.flops import Work
 from halation.models.checkpointing import CheckpointingConfig, checkpoint_blocks
@@ -213,6 +213,7 @@ class Network:
             batch.setdefault("starts", []).append(sample.start_s(view))
             if (actions := sample.read_actions(view)) is not None:
                 batch["actions"][place] = torch.tensor(actions)
+            batch.setdefault("extras", {}).setdefault(ROBOT_STATE, []).append(torch.tensor(sample.read_state(view)))
             if sound and sample.has_sound:
                 batch["sounds"][place] = torch.zeros(sound.channels, round(sample.frames / sample.fps * sound.rate))
         with Trace():

@@ -10,9 +10,11 @@ from halation import files
 from halation.data import summary
 from halation.data.cache import scan_path
 from halation.data.dataset import Dataset
+from halation.data.framing import DEFAULT_WINDOWS, Chunking
 from halation.data.index import Index, load_index, save_index
 from halation.data.opening import open_sources, scan_of
 from halation.data.readers import RobotConfig
+from halation.data.readers.lerobot_meta import is_lerobot
 from halation.data.sources import DataSource
 from halation.errors import HalationError
 from halation.families import FAMILIES
@@ -45,7 +47,8 @@ def check_sources(config: Config, tokenizer: WanTokenizer) -> list[DataSource]:
             raise HalationError(f"{frames_key} is 1, but an image-to-video model trains on clips; set it to 5 or more")
         multiples.append(_check_sizes(config, tokenizer, str(source.size or data.size).split(","), size_key))
     sources = zip(data.to_sources(), multiples, strict=True)
-    chosen = [each._replace(framing=replace(each.framing, multiple=multiple)) for each, multiple in sources]
+    chunking = _chunking(config)
+    chosen = [each._replace(framing=replace(each.framing, multiple=n, chunking=chunking)) for each, n in sources]
     chosen = [each._replace(reading=each.reading._replace(has_shots=needs.shots)) for each in chosen]
     captioning = data.default_caption or any(
         each.reading.caption_prefix or each.reading.caption_column for each in chosen
@@ -53,6 +56,24 @@ def check_sources(config: Config, tokenizer: WanTokenizer) -> list[DataSource]:
     if captioning and needs.condition == "classes":
         raise HalationError("this model learns from classes; remove caption_prefix, default_caption and caption_column")
     return chosen
+
+
+def _chunking(config: Config) -> Chunking | None:
+    """A robot with one camera and nothing more keeps whole windows, unless the model asks for chunks."""
+    data, robot, needs = config.data, config.data.robot, config.model.data_needs()
+    if robot.chunk_keys and not needs.chunks:
+        raise HalationError(f"data.robot.{robot.chunk_keys[0]} is for a model that learns actions; remove it")
+    if not (needs.policy or (needs.chunks and robot.actions and (robot.chunk_keys or len(robot.cameras) > 1))):
+        return None
+    for frames in (source.frames or data.frames for source in data.listed if is_lerobot(Path(source.path))):
+        if frames <= robot.history:
+            raise HalationError(
+                f"data.frames is {frames}, which leaves no action after data.robot.history, {robot.history}; "
+                f"set it to {robot.history + 8} for chunks of 8 actions"
+            )
+    if data.windows not in (DEFAULT_WINDOWS, None) and len(data.listed) == 1:
+        raise HalationError("a policy's windows start at every data.robot.stride frames; remove data.windows")
+    return Chunking(robot.history, robot.stride, needs.future)
 
 
 def _check_sizes(config: Config, tokenizer: WanTokenizer, texts: list[str], key: str) -> int:

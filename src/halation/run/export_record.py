@@ -1,6 +1,8 @@
 """`halation.json`: what Halation needs, beside the weights, to sample from an export."""
 
 from dataclasses import asdict, dataclass
+from functools import reduce
+from operator import attrgetter, getitem
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,7 @@ _LATER_KEYS = {
     ),
     "optimizer": ("kind",),
     "data": ("caption_prefix", "default_caption", "caption_column", "long_captions"),
+    "data.robot": ("cameras", "state", "relative", "angles", "history", "stride"),
 }
 
 
@@ -69,7 +72,9 @@ def portable_config(config: Config, exporter: Exporter, folder: Path, adapter: b
     private: Any = {"job": {"path_local"}, "data": of_files, "optimizer": {"lr_multipliers"}}
     values = config.model_dump(mode="json", exclude=private | {"objective": True, "loggers": True, "callbacks": True})
     for name, keys in _LATER_KEYS.items():
-        stated = getattr(config, name).model_dump(exclude_defaults=True)
-        values[name] = {key: value for key, value in values[name].items() if key in stated or key not in keys}
+        stated = attrgetter(name)(config).model_dump(exclude_defaults=True)
+        section = reduce(getitem, name.split("."), values)
+        for key in (section.keys() & keys) - stated.keys():
+            del section[key]
     values["tokenizer"]["path"] = f"{INSIDE}vae" if (folder / "vae").is_dir() else config.tokenizer.path
     return values | {"model": exporter.portable_section(values["model"], adapter)}

@@ -6,6 +6,7 @@ from typing import Any
 
 from halation.data.dataset import Dataset
 from halation.data.order import SampleOrder
+from halation.data.readers import RobotConfig
 from halation.models.denoiser import Denoiser
 from halation.objectives import Objective
 from halation.pretrained.identity import VOCABULARY_KEY, fingerprint
@@ -31,10 +32,16 @@ def run_identity(config: Config, tokenizer: WanTokenizer, dataset: Dataset, orde
         "ema.enabled": config.ema.enabled,
         TOKENIZER_KEY: tokenizer.fingerprint,
         **{f"data.{name}": value for name, value in data.items()},
+        "data.robot": _robot_identity(config.data.robot),
         HELD_OUT_KEY: len(order.held_out),
         CLASSES_KEY: dataset.class_names,
         **data_identity(dataset),
     }
+
+
+def _robot_identity(robot: RobotConfig) -> dict[str, Any]:
+    """The data's fingerprint covers a lone camera and the actions."""
+    return robot.model_dump(include={*robot.chunk_keys, *["cameras"] * (len(robot.cameras) > 1)})
 
 
 def text_identity(model: Denoiser) -> dict[str, Any]:

@@ -11,10 +11,15 @@ from halation.errors import HalationError
 TARGET = "_target_"
 
 
+def search_working_directory() -> None:
+    """`python -m halation` finds modules there, and the `halation` script must agree."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+
+
 def import_class(key: str, target: object, base: type) -> Any:
     """`key` is the section that names the class."""
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))  # `python -m halation` looks here, and the `halation` script must agree.
+    search_working_directory()
     try:
         found = pkgutil.resolve_name(str(target))
     except (ImportError, AttributeError, ValueError) as error:

@@ -15,6 +15,7 @@ from halation.device_memory import release_cached
 from halation.errors import HalationError
 from halation.models import Denoiser
 from halation.models.causal.stream import BlockStream, Prompts
+from halation.run.policy import NUM_STEPS, Policy
 from halation.run.sample_options import PathLike, SampleOptions, Samples
 from halation.run.saved import Saved, open_saved
 from halation.sections import suggest
@@ -64,6 +65,11 @@ class TrainedModel:
         if (asked := _options(None, options)).num not in (None, 1):
             raise HalationError("a stream is one clip; leave out num, and give each stream a seed of its own")
         return FrameStream(next(self._answer(asked, partial(asked.streams_of, prompts=[prompt])))[1])
+
+    def policy(self, num_steps: int = NUM_STEPS, actions_per_chunk: int | None = None, seed: int = 0) -> Policy:
+        """The robot runs `actions_per_chunk` actions before the policy looks again, or by default a whole chunk."""
+        options: dict[str, Any] = {"num_steps": num_steps, "actions_per_chunk": actions_per_chunk, "seed": seed}
+        return self._answer(SampleOptions(), partial(Policy.of_run, **options))
 
     def _answer(self, asked: SampleOptions, begin: Callable[[Denoiser, Saved], Answer]) -> Answer:
         saved = self._saved if asked.step in (None, self.step) else self._open_step(asked.step)

@@ -11,6 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from halation import files
+from halation.data.batch import DataFacts
+from halation.data.observations import state_in
 from halation.data.order import derive_seed
 from halation.data.pixels import to_pixels
 from halation.errors import HalationError, Solver, check_range, check_sampler
@@ -20,7 +23,7 @@ from halation.media import read_clip
 from halation.models import ClassConditionedModel, Denoiser, TextConditionedModel
 from halation.models.causal.model import BlockCausalModel
 from halation.models.causal.stream import BlockStream, Prompts
-from halation.models.tasks import TASKS, check_limits
+from halation.models.tasks import TASKS, check_limits, history_of
 from halation.models.text_conditioned import Generated
 from halation.run.saved import Saved
 from halation.terminal import progress
@@ -29,7 +32,7 @@ PathLike = str | os.PathLike[str]
 Samples = Iterator[tuple[str, Generated]]
 Streams = Iterator[tuple[str, BlockStream]]
 
-_FOR_TEXT = ("prompt", "negative_prompt", "task", "input", "last_frame", "actions", "size", "frames", "fps")
+_FOR_TEXT = ("prompt", "negative_prompt", "task", "input", "last_frame", "actions", "state", "size", "frames", "fps")
 _FROM_ENDS = "first_last_frame_to_video"
 _NUM_STEPS = 50  # for a model without a recipe
 _MAX_SAMPLES = 1_000_000  # of all classes together
@@ -57,6 +60,7 @@ class SampleOptions:
     step: int | None = None
     lora_strength: float | None = None
     compile_tokenizer: bool = False  # The tokenizer then stays on its tuned path.
+    state: PathLike | None = None  # a robot's, as JSON
 
     @property
     def prompts(self) -> list[str]:
@@ -180,7 +184,7 @@ def _text_arguments(
         "pixels": pixels,
         "last_frame": _read_last_frame(Path(asked.last_frame), size) if asked.last_frame else None,
         "actions": _read_actions(Path(asked.actions)).to(model.device) if asked.actions else None,
-    }
+    } | ({"state": _read_state(Path(asked.state), model.facts)} if asked.state else {})
 
 
 def _task(asked: SampleOptions, model: TextConditionedModel) -> str:
@@ -190,6 +194,7 @@ def _task(asked: SampleOptions, model: TextConditionedModel) -> str:
     model.check_task(task := (asked.task or _implied_task(asked, model)).replace("-", "_"))
     kind = TASKS[task]
     needs = {"input": kind.given_frames != "none", "last_frame": task == _FROM_ENDS, "actions": kind.actions == "given"}
+    needs["state"] = bool(kind.actions != "none" and model.facts.robot and model.facts.robot.state_columns)
     if missing := [f"{_flag(name)} FILE" for name, wanted in needs.items() if wanted and not getattr(asked, name)]:
         why = "this model starts from given frames;" if model.end_frames else f"for {task},"
         raise HalationError(f"{why} add {' and '.join(missing)}")
@@ -199,6 +204,8 @@ def _task(asked: SampleOptions, model: TextConditionedModel) -> str:
 
 
 def _implied_task(asked: SampleOptions, model: TextConditionedModel) -> str:
+    if not model.config.data_needs().future:
+        return "actions_only"
     if asked.actions:
         return "forward_dynamics"
     if asked.last_frame:
@@ -213,19 +220,29 @@ def _implied_task(asked: SampleOptions, model: TextConditionedModel) -> str:
 
 
 def _read_pixels(asked: SampleOptions, task: str, size: Size, model: Denoiser) -> Tensor:
-    frames = check_frames(asked.frames or model.facts.frames) if task == "inverse_dynamics" else 1
+    is_whole = task == "inverse_dynamics"
+    frames = check_frames(asked.frames or model.facts.frames) if is_whole else history_of(task, model.facts)
     fps, source = asked.fps or model.facts.fps or None, Path(cast(PathLike, asked.input))
     clip = read_clip(source.expanduser(), fps, max_frames=frames, size=size)
-    if task == "inverse_dynamics" and asked.frames and len(clip) < frames:
+    if is_whole and asked.frames and len(clip) < frames:
         rate = f" at {fps:g} a second" if fps else ""
         raise HalationError(f"{source} has {len(clip)} frames{rate}, and --frames is {frames}")
-    return to_pixels(torch.from_numpy(clip[: trim_frames(len(clip))]).to(model.device))
+    return to_pixels(torch.from_numpy(clip[: trim_frames(len(clip))] if is_whole else clip).to(model.device))
 
 
 def _read_last_frame(path: Path, size: Size) -> Tensor:
     if len(clip := read_clip(path.expanduser(), max_frames=2, size=size)) > 1:
         raise HalationError(f"--last-frame takes a picture, and {path} is a video; save the frame that you want")
     return to_pixels(torch.from_numpy(clip))
+
+
+def _read_state(path: Path, facts: DataFacts) -> Tensor:
+    assert facts.robot
+    content = files.read_json(path.expanduser())
+    try:
+        return torch.from_numpy(state_in(content, facts.robot, facts.robot.history))
+    except HalationError as error:
+        raise HalationError(f"{path}: {error}") from error
 
 
 def _read_actions(path: Path) -> Tensor:

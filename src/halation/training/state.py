@@ -1,6 +1,6 @@
 """Everything that a run needs in order to go on, and the check that it is the same run."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ REVISION_KEY = "data_revision"  # of a checkpoint's record
 _IMPLIED: dict[str, Any] = {  # by the identity of a checkpoint from before these keys
     OBJECTIVE_KEY: {"kind": "flow_matching"},
     "data.sources": [],
+    "data.robot": {},
     "model.variant": None,
     "model.expert": "both",
     "model.quantize": None,
@@ -61,7 +62,7 @@ class TrainState:
         return {
             "identity": self.identity,
             "config": self.config,
-            "data": asdict(self.model.facts),
+            "data": self.model.facts.to_json(),
             REVISION_KEY: self.revision._asdict(),
             "skipped_steps": self.skipped_steps,
             "model_updates": self.model_updates,

@@ -7,11 +7,12 @@ from halation.data.readers import columns
 from halation.data.readers.discovery import Unfit, find_manifests, refuse_if_needed, refuse_rivals
 from halation.data.readers.folder import is_longlive, read_file, read_folder, read_longlive
 from halation.data.readers.idx import find_idx_images, read_idx
-from halation.data.readers.lerobot import RobotConfig, read_lerobot
+from halation.data.readers.lerobot import read_lerobot
 from halation.data.readers.lerobot_meta import is_lerobot
 from halation.data.readers.manifests import read_manifests, read_named_manifest
 from halation.data.readers.masks import set_masks_apart
 from halation.data.readers.prompts import read_prompts
+from halation.data.readers.robot_config import RobotConfig
 from halation.data.readers.rows import Table, is_table
 from halation.data.readers.sidecars import TEXT_SUFFIXES, find_sidecars
 from halation.data.readers.walk import is_document, is_named_as_media, list_files, suffix, top_folder

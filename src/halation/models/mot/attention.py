@@ -2,10 +2,12 @@
 
 import inspect
 import math
+import operator
 from collections.abc import Sequence
-from itertools import accumulate, chain
+from itertools import accumulate, chain, groupby
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -37,15 +39,53 @@ class Spans:
         self.bounds = to_device([0, *accumulate(lengths)], device, torch.int32)
 
 
+class Reading(NamedTuple):
+    """Whom the gen tokens attend to, where that is not simply all of their own sample."""
+
+    queries: Spans  # The observations come first and then the rest, so that spans of one length lie together.
+    keys: Spans
+    query_order: Tensor  # rows of the gen tower
+    key_order: Tensor  # rows of the und tower followed by the gen tower
+
+
 class PackLayout:
-    """How a whole pack divides into samples, and among ranks."""
+    """How a whole pack divides into samples, and among ranks.
+
+    Each sample reads the text of the sample that `texts` names. Its first `observed` gen tokens do not see the others.
+    """
 
     def __init__(
-        self, und_lengths: list[int], gen_lengths: list[int], sequence: SequenceGroup, device: torch.device
+        self,
+        und_lengths: list[int],
+        gen_lengths: list[int],
+        sequence: SequenceGroup,
+        device: torch.device,
+        texts: Sequence[int] = (),
+        observed: Sequence[int] = (),
     ) -> None:
         self.und_lengths, self.gen_lengths, self.sequence = und_lengths, gen_lengths, sequence
-        self.und, self.gen = Spans(und_lengths, device), Spans(gen_lengths, device)
+        self.und, self.gen = Spans(list(filter(None, und_lengths)), device), Spans(gen_lengths, device)
         self.joint = Spans([und + gen for und, gen in zip(und_lengths, gen_lengths, strict=True)], device)
+        self.keeps_gen = False  # whether the gen tokens' keys are kept with the text's, for tokens that come later
+        is_plain = all(und_lengths) and not any(observed)
+        self.reading = None if is_plain else self._read(texts, observed, device)
+
+    @property
+    def gen_pairs(self) -> int:
+        """The pairs of a query and a key in the gen tower's attention."""
+        queries, keys = self.reading[:2] if self.reading else (self.gen, self.joint)
+        return sum(map(operator.mul, queries.lengths, keys.lengths))
+
+    def _read(self, texts: Sequence[int], observed: Sequence[int], device: torch.device) -> Reading:
+        total = sum(self.und_lengths)
+        und, gen = (
+            np.split(np.arange(sum(each)), np.cumsum(each)[:-1]) for each in (self.und_lengths, self.gen_lengths)
+        )
+        samples = [(und[text], rows, seen) for text, rows, seen in zip(texts, gen, observed, strict=True)]
+        spans = [(rows[:seen], np.append(text, total + rows[:seen])) for text, rows, seen in samples if seen]
+        spans += [(rows[seen:], np.append(text, total + rows)) for text, rows, seen in samples]
+        queries, keys = (Spans([len(span[side]) for span in spans], device) for side in (0, 1))
+        return Reading(queries, keys, *(to_device(np.concatenate(rows), device) for rows in zip(*spans, strict=True)))
 
 
 @torch.compiler.disable  # Its loops follow the pack, which changes at every step.
@@ -54,15 +94,25 @@ def attend(und: Heads, gen: Heads, layout: PackLayout) -> tuple[Tensor | None, T
     sequence = layout.sequence
     # The towers travel apart, so that no gradient is sent to a frozen one.
     und, gen = _to_heads(und, sum(layout.und_lengths), sequence), _to_heads(gen, sum(layout.gen_lengths), sequence)
-    joint = Heads(_by_sample(und.key, gen.key, layout), _by_sample(und.value, gen.value, layout), gen.query)
 
-    def run(heads: Heads, queries: Spans, keys: Spans, causal: bool) -> Tensor:
+    def run(heads: Heads, queries: Spans, keys: Spans, causal: bool, order: Tensor | None = None) -> Tensor:
         is_flash = heads.key.is_cuda and heads.key.dtype == torch.bfloat16
         kernel = in_one_call if is_flash and computes_in(torch.bfloat16, heads.key.device) else sample_by_sample
-        return sequence.to_tokens(kernel(heads, queries, keys, causal)).flatten(1)
+        result = kernel(heads, queries, keys, causal)
+        return sequence.to_tokens(result if order is None else result.index_select(0, order.argsort())).flatten(1)
 
     text = None if und.query is None else run(und, layout.und, layout.und, causal=True)
-    return text, run(joint, layout.gen, layout.joint, causal=False)
+    if (reading := layout.reading) is None:
+        return text, run(Heads(*joint_keys(und, gen, layout), gen.query), layout.gen, layout.joint, causal=False)
+    assert gen.query is not None
+    key, value = (torch.cat(both).index_select(0, reading.key_order) for both in zip(und[:2], gen[:2], strict=True))
+    heads = Heads(key, value, gen.query.index_select(0, reading.query_order))
+    return text, run(heads, reading.queries, reading.keys, False, reading.query_order)
+
+
+def joint_keys(und: Heads, gen: Heads, layout: PackLayout) -> TextKeys:
+    """Return the keys and the values of both towers, a sample after another."""
+    return _by_sample(und.key, gen.key, layout), _by_sample(und.value, gen.value, layout)
 
 
 def in_one_call(heads: Heads, queries: Spans, keys: Spans, causal: bool) -> Tensor:
@@ -81,16 +131,20 @@ def sample_by_sample(heads: Heads, queries: Spans, keys: Spans, causal: bool) ->
     assert heads.query is not None
     # The CPU's bfloat16 kernel is slower than its float32 one.
     dtype = torch.float32 if heads.key.is_cpu else heads.key.dtype
-    pieces = (
-        [piece.transpose(1, 2) for piece in x.to(dtype)[None].split(spans.lengths, dim=1)]
-        for x, spans in ((heads.query, queries), (heads.key, keys), (heads.value, keys))
-    )
+    runs = [(len(list(alike)), *pair) for pair, alike in groupby(zip(queries.lengths, keys.lengths, strict=True))]
+
+    def batches(x: Tensor, side: int) -> list[Tensor]:
+        """Neighbours of the same lengths share a call, as [samples, heads, tokens, head_dim]."""
+        pieces = zip(x.to(dtype).split([run[0] * run[side] for run in runs]), runs, strict=True)
+        return [piece.unflatten(0, (run[0], run[side])).transpose(1, 2) for piece, run in pieces]
+
+    calls = zip(batches(heads.query, 1), batches(heads.key, 2), batches(heads.value, 2), strict=True)
     with torch.autocast(heads.key.device.type, enabled=False):
-        results = [_one_sample(*sample, causal=causal).transpose(1, 2) for sample in zip(*pieces, strict=True)]
-    return torch.cat(results, dim=1).squeeze(0).to(heads.key.dtype)
+        results = [_one_batch(*call, causal=causal).transpose(1, 2).flatten(0, 1) for call in calls]
+    return torch.cat(results).to(heads.key.dtype)
 
 
-def _one_sample(query: Tensor, key: Tensor, value: Tensor, *, causal: bool) -> Tensor:
+def _one_batch(query: Tensor, key: Tensor, value: Tensor, *, causal: bool) -> Tensor:
     if not causal and gains_from_tiles(key):
         return TiledAttention.apply(query, key, value)
     return F.scaled_dot_product_attention(query, key, value, is_causal=causal, enable_gqa=True)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from halation.models.mot.architecture import Architecture
-from halation.models.mot.attention import Heads, PackLayout, TextKeys, attend
+from halation.models.mot.attention import Heads, PackLayout, TextKeys, attend, joint_keys
 from halation.models.mot.mlp import MLP, MixtureOfExperts
 from halation.models.mot.passes import BlockPasses, compile_passes
 
@@ -94,12 +94,16 @@ class MoTBlock(nn.Module):
             text = Heads(*text_keys)
         else:
             text = self._heads(self.und, und, self.updates_text)
-        und_attended, gen_attended = attend(text, self._heads(self.gen, gen, with_query=True), layout)
+        own = self._heads(self.gen, gen, with_query=True)
+        und_attended, gen_attended = attend(text, own, layout)
+        kept = None
+        if not torch.is_grad_enabled():
+            kept = joint_keys(text, own, layout) if layout.keeps_gen else (text.key, text.value)
+        del own  # The MLP needs its memory.
         und_x = und_usage = None
         if und is not None and und_attended is not None:
             und_x, und_usage = self._update(self.und, und, und_attended, layout)
         gen_x, gen_usage = self._update(self.gen, gen, gen_attended, layout)
-        kept = None if torch.is_grad_enabled() else (text.key, text.value)
         return BlockOutput(und_x, gen_x, und_usage, gen_usage, kept)
 
     def _heads(self, tower: Tower, stream: Stream, with_query: bool) -> Heads:

@@ -21,6 +21,7 @@ from halation.terminal import is_first_rank
 from halation.tokenizer import WanTokenizer
 
 DEFAULT_MIX = {"text_to_video": 2, "image_to_video": 1, "forward_dynamics": 2, "inverse_dynamics": 2, "policy": 3}
+ACTIONS_ONLY = "actions_only"
 TIER_SHIFTS = {"256": 3.0, "480": 5.0, "720": 10.0}
 
 log = logging.getLogger(__name__)
@@ -111,8 +112,16 @@ class MoTConfig(FineTuneConfig):
         return super().may_adapt and not self.predict_text_tokens
 
     def data_needs(self) -> DataNeeds:
-        acts = any(weight and TASKS[task].actions != "none" for task, weight in (self.tasks or {}).items())
-        return DataNeeds("captions", sound=self.sound.enabled, action_columns=acts * min(self.action_dim or 8, 8))
+        tasks = [task for task, weight in (self.tasks or {}).items() if weight]
+        acts = any(TASKS[task].actions != "none" for task in tasks)
+        return DataNeeds(
+            "captions",
+            sound=self.sound.enabled,
+            action_columns=acts * min(self.action_dim or 8, 8),
+            chunks=acts or not tasks,
+            policy=ACTIONS_ONLY in tasks,
+            future=tasks != [ACTIONS_ONLY],
+        )
 
     def build(self, facts: DataFacts, tokenizer: WanTokenizer, precision: torch.dtype) -> Denoiser:
         from halation.models.mot.model import MoTModel  # Its parts read this class.
@@ -179,8 +188,8 @@ class MoTConfig(FineTuneConfig):
         for task in tasks or ():
             if task == "text_to_image":
                 raise ValueError("text_to_image takes no weight, because it is the task of every picture; remove it")
-            if task not in DEFAULT_MIX:
-                raise ValueError(f"{task} is not a task; {suggest(task, DEFAULT_MIX)}")
+            if task not in (known := [*DEFAULT_MIX, ACTIONS_ONLY]):
+                raise ValueError(f"{task} is not a task; {suggest(task, known)}")
         if tasks is not None and not any(tasks.values()):
             raise ValueError("give at least one task a weight above 0, or leave the key out")
         return tasks

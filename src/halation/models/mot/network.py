@@ -19,6 +19,7 @@ from halation.transfers import to_device
 
 HEAD_PREFIXES = {"vision": "proj_", "time": "time_embedder.", "sound": "audio_", "action": "action_"}
 _OUT = {"vision": "proj_out", "sound": "audio_proj_out", "action": "action_proj_out"}
+_SLOWEST_WAVE = 1 / 32  # of the fastest, whose period is four places
 
 
 class MoTOutput(NamedTuple):
@@ -114,8 +115,8 @@ class OmniMoT(nn.Module):
         is_noisy = torch.cat([pack.loss_mask[name][own].any(1, keepdim=True) for name, own in pack.own.items()])
         time = self.time_embedder(1000 * self.shape.timestep_scale * sigma).index_select(0, pack.gen.samples[rows])
         x = torch.cat([self._project(name, values[name][own]).float() for name, own in pack.own.items()])
-        x = x + is_noisy * time
-        return x.index_select(0, rows.argsort())
+        x = (x + is_noisy * time).index_select(0, rows.argsort())
+        return x if pack.places is None else x + _place_waves(pack.places, x.shape[1])
 
     def _project(self, modality: str, values: Tensor) -> Tensor:
         if modality == "sound":
@@ -145,6 +146,15 @@ class OmniMoT(nn.Module):
         if freeze_und or not self.shape.predict_text_tokens:
             last = towers[-1]
             yield from (last.query, last.query_norm, last.out, last.mlp_norm, last.mlp, self.norm, self.lm_head)
+
+
+def _place_waves(places: Tensor, width: int) -> Tensor:
+    """Return [N, width] sinusoids of each token's place. RoPE only steers attention, but a policy must read off where
+    in a picture a thing lies."""
+    count = width // 6
+    frequencies = math.pi / 2 * _SLOWEST_WAVE ** torch.linspace(0, 1, count, device=places.device)
+    angles = (places[:, :3, None] * frequencies).flatten(1)
+    return F.pad(torch.cat([angles.sin(), angles.cos()], dim=1) * places[:, 3:], (0, width - 6 * count))
 
 
 def auxiliary_losses(output: MoTOutput, pack: Pack, freeze_und: bool) -> dict[str, tuple[Tensor, Tensor]]:

@@ -11,9 +11,10 @@ from halation.data.batch import DataFacts
 from halation.errors import CaptionTooLong, HalationError
 from halation.models.mot.config import DEFAULT_MIX, MoTConfig
 from halation.models.mot.published import Published
+from halation.models.mot.robot_tokens import RobotEncoder
 from halation.models.mot.sound import CosmosAudio, LogMel, SoundTokenizer
 from halation.models.mot.text import ByteTokenizer, PretrainedTokenizer, Prompt
-from halation.models.mot.tokens import BASE_FPS, Part, action_tokens, sound_tokens, vision_tokens
+from halation.models.mot.tokens import BASE_FPS, Part, sound_tokens, vision_tokens
 from halation.models.tasks import TASKS, Task
 from halation.pretrained.pipeline import KEY
 from halation.transfers import to_device
@@ -36,7 +37,7 @@ class SampleEncoder:
             raise HalationError(
                 f"model.action_dim is {config.action_dim}, but {config.pretrained} has {self.action_dim}; remove it"
             )
-        self._mean, self._std = (torch.tensor(x, device=device) for x in (facts.action_mean, facts.action_std))
+        self.robot = RobotEncoder(facts, self.action_dim, self._base_fps, device)
 
     def text_ids(self, name: str, prompt: Prompt) -> tuple[int, ...]:
         ids = self.text.encode(prompt)
@@ -48,27 +49,37 @@ class SampleEncoder:
         return ids
 
     def check_action_dim(self, name: str) -> None:
-        if (columns := len(self._mean)) > self.action_dim:
+        if (columns := self.robot.features) > self.action_dim:
             remedy = "" if self._fixed_action_dim else f", or raise it to {columns}"
+            counting = ", with two for an angle" * (columns > len(self._facts.action_mean))
             raise HalationError(
-                f"{name}: the actions have {columns} columns, and model.action_dim is {self.action_dim}; "
+                f"{name}: the actions have {columns} columns{counting}, and model.action_dim is {self.action_dim}; "
                 f"choose fewer columns{remedy}"
             )
 
     def parts(
-        self, name: str, task: Task, latents: Tensor, fps: float, actions: Tensor | None, sound: Tensor | None
+        self,
+        name: str,
+        task: Task,
+        latents: Tensor,
+        fps: float,
+        actions: Tensor | None,
+        sound: Tensor | None,
+        state: Tensor | None = None,
+        pads: bool = False,
     ) -> dict[str, Part]:
-        """Make tokens of latents [C,T,H,W], of actions in the data's units, and of what `encode_sound` gives."""
-        given_frames = {"none": 0, "first": 1, "all": latents.shape[1]}[task.given_frames]
+        """Make tokens of latents [C,T,H,W], of actions and state in the data's units, and of encoded sound."""
+        first = 1 if task.actions == "none" else self.robot.seen_latents
+        given_frames = {"none": 0, "first": first, "all": latents.shape[1]}[task.given_frames]
+        latents = latents if task.has_video else latents[:, :given_frames]
         parts = {"vision": vision_tokens(latents.to(self._device), fps, given_frames, self._base_fps)}
-        if self.sound and sound is not None:
+        if self.sound and sound is not None and task.has_video:
             parts["sound"] = sound_tokens(sound, self.sound.fps, self._base_fps)
-        if actions is not None:
-            self._check_actions(name, actions)  # whether or not this task reads them
+        if actions is not None:  # They are checked whether or not this task reads them.
+            self.check_action_dim(name)
+            self.robot.check(name, actions)
         if actions is not None and task.actions != "none":
-            scaled = (to_device(actions, self._device, torch.float32) - self._mean) / self._std
-            given = task.actions == "given"
-            parts["action"] = action_tokens(scaled, self._facts.action_fps, self.action_dim, given, self._base_fps)
+            parts |= self.robot.with_actions(name, task, parts["vision"], latents.shape, actions, state, pads)
         return parts
 
     def encode_sound(self, name: str, wave: Tensor | None, frames: int, fps: float) -> Tensor | None:
@@ -81,27 +92,10 @@ class SampleEncoder:
         with torch.no_grad():
             return self.sound.encode(to_device(padded, self._device))
 
-    def decode_actions(self, values: Tensor) -> Tensor:
-        return values[:, : len(self._mean)] * self._std + self._mean
-
-    def _check_actions(self, name: str, actions: Tensor) -> None:
-        self.check_action_dim(name)
-        names = self._facts.action_names
-        if actions.ndim != 2 or actions.shape[1] != len(self._mean):
-            raise HalationError(
-                f"{name}: the actions have the shape {[*actions.shape]}; "
-                f"give [steps, {len(self._mean)}], with the columns {', '.join(names)}"
-            )
-        if not actions.isfinite().all():
-            step, column = (~actions.isfinite()).nonzero()[0].tolist()
-            raise HalationError(
-                f"{name}: step {step} of the action {names[column]} is {actions[step, column]}; give finite actions"
-            )
-
 
 def possible_tasks(mix: Mapping[str, float] | None, name: str, frames: int, has_actions: bool) -> dict[str, float]:
     """Return the part of the mix that the sample `name` can give, in an order that the config cannot change."""
-    if frames == 1:
+    if frames == 1 and not has_actions:
         return {"text_to_image": 1}
     mix = mix or DEFAULT_MIX
     possible = {task: mix[task] for task in TASKS if mix.get(task) and (has_actions or TASKS[task].actions == "none")}
@@ -148,7 +142,7 @@ def _sound(source: str | None, published: Published | None, device: torch.device
 
 def _check_data(config: MoTConfig, facts: DataFacts) -> None:
     for task in (task for task, weight in (config.tasks or {}).items() if weight):
-        if facts.frames == 1:
+        if facts.frames == 1 and TASKS[task].has_video:
             raise HalationError(f"model.tasks has {task}, but the data has no clips; remove it, or raise data.frames")
         if TASKS[task].actions != "none" and not facts.action_mean:
             raise HalationError(f"model.tasks has {task}, but the data has no actions; remove it")

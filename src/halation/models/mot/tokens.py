@@ -20,6 +20,7 @@ class Part(NamedTuple):
     values: Tensor  # [N, features]
     loss_mask: Tensor  # bool [N, features]: what is noised and predicted, so neither given nor padding
     positions: Tensor  # [N, 3] on the CPU: time from the clip's start, row, column
+    counted: Tensor | None = None  # the part of `loss_mask` that lies within a robot's episode, if not all does
 
 
 def patch_grid(frames: int, height: int, width: int) -> tuple[int, int, int]:
@@ -45,6 +46,11 @@ def sound_tokens(values: Tensor, rate: float, base_fps: float) -> Part:
     """As in Cosmos3, the clock of sound runs TEMPORAL_FACTOR times as fast as that of video."""
     positions = _positions((len(values), 1, 1), rate, base_fps, first=0)
     return Part(values, torch.ones_like(values, dtype=torch.bool), positions)
+
+
+def grid_places(grid: tuple[int, int, int]) -> Tensor:
+    """Return positions that count frames or steps, on no clock."""
+    return _positions(grid, 1, 1, first=0)
 
 
 @lru_cache(256)

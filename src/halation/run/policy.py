@@ -1,0 +1,74 @@
+"""A trained model as a robot's policy, with the methods of LeRobot's."""
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+
+from halation.data.observations import Observation, instruction_in, pictures_in, state_in
+from halation.errors import HalationError, check_range, check_sampler
+from halation.models import Denoiser
+from halation.models.acting import ActingModel, robot_of
+from halation.run.saved import Saved
+
+NUM_STEPS = 4
+
+
+class Policy:
+    """Every chunk starts from the noise of `seed`, so it depends on nothing but what the policy is shown."""
+
+    def __init__(
+        self, model: Denoiser, num_steps: int, actions_per_chunk: int | None, seed: int, camera: str | None = None
+    ) -> None:
+        """`camera` names that of a run on whole windows, whose facts do not."""
+        check_sampler(num_steps, None, seed)
+        if not (isinstance(model, ActingModel) and model.is_policy):
+            raise HalationError(
+                "this model chooses no actions; a policy is an OmniMoT that was trained on a robot's data, with policy "
+                "or actions_only among model.tasks"
+            )
+        robot = robot_of(model.facts)
+        check_range("actions_per_chunk", actions_per_chunk, 1, robot.chunk)
+        self.robot = replace(robot, cameras=[(camera, None)]) if camera and not model.facts.robot else robot
+        self.facts, self.num_steps, self.seed = model.facts, num_steps, seed
+        self._model, self.actions_per_chunk = model, actions_per_chunk or robot.chunk
+        self._queue: deque[np.ndarray] = deque()
+        self._seen: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=robot.lags[0] + 1)
+
+    @classmethod
+    def of_run(cls, model: Denoiser, saved: Saved, num_steps: int, actions_per_chunk: int | None, seed: int) -> Self:
+        return cls(model, num_steps, actions_per_chunk, seed, next(iter(saved.config.data.robot.named_cameras), None))
+
+    def reset(self) -> None:
+        """Forget the actions that are left, and the history. Call it before each episode."""
+        self._queue.clear()
+        self._seen.clear()
+
+    def select_action(self, observation: Observation) -> np.ndarray:
+        """Return float32 [A] in the dataset's units. Call it at every step, with the present observation."""
+        instruction, pictures, states = self._read(observation, 1)
+        self._seen.append((pictures, states))
+        if not self._queue:
+            history = (self._seen[max(len(self._seen) - 1 - lag, 0)] for lag in self.robot.lags)
+            pictures, states = map(np.concatenate, zip(*history, strict=True))
+            self._queue.extend(self.act(instruction, pictures, states)[: self.actions_per_chunk])
+        return self._queue.popleft()
+
+    def predict_action_chunk(self, observation: Observation) -> np.ndarray:
+        """Return float32 [chunk, A], and remember nothing. With a history, each array holds all of it, oldest first."""
+        return self.act(*self._read(observation, self.robot.history))
+
+    def act(self, instruction: str, pictures: np.ndarray, states: np.ndarray) -> np.ndarray:
+        actions = self._model.act(instruction, pictures, states, self.num_steps, self.seed)
+        if not np.isfinite(actions).all():
+            raise HalationError("the policy's actions are not finite; check the state's units, and the run's losses")
+        return actions
+
+    def _read(self, observation: Observation, count: int) -> tuple[str, np.ndarray, np.ndarray]:
+        if not isinstance(observation, Mapping):
+            raise HalationError(f"an observation maps feature names to arrays; it is no {type(observation).__name__}")
+        pictures, states = pictures_in(observation, self.robot, count), state_in(observation, self.robot, count)
+        # A run on whole windows has not kept its instructions.
+        return instruction_in(observation, self.robot.instruction if self.facts.robot else ""), pictures, states
