@@ -139,6 +139,7 @@ def test_scaling_is_undone(values, lowest):
         ({"relative": ["action"]}, "action.grip, and no value of the state has its name; write the pair out"),
         ({"relative": [f"action={STATE}.x"]}, f"action has 3 values, and {STATE}.x 1"),
         ({"angles": ["yaw"]}, "data.robot.angles has yaw, which is none of action, "),
+        ({"state": ["last.speed"]}, "state has last.speed, but speed is not among the actions"),
         ({"history": 2}, "data.robot.history: .*use 1 or 5"),
         ({"actions": []}, "state does nothing without actions"),
     ],

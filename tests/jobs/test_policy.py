@@ -9,7 +9,7 @@ import torch
 from builders import assert_close_losses, assert_same_run, invoke, metric
 from media.samples import write_video
 from ranks import run_on_ranks
-from robots import POLICY, STATE, observation, write_arm
+from robots import POLICY, STATE, action, observation, write_arm
 
 import halation
 from halation import HalationError, read_clip
@@ -158,6 +158,20 @@ def test_the_history_is_kept_from_step_to_step(joint_run):
         policy.predict_action_chunk(observation())
 
 
+def test_a_policy_recalls_its_last_action_as_the_dataset_does(train_arm):
+    keys = [f"data.robot.state=[{STATE}, last.action]", "data.robot.relative=[action=last.action]"]
+    run = train_arm(*keys, "trainer.max_iter=1")
+    sample, policy = open_run(run).dataset.samples[0], halation.load(run).policy(actions_per_chunk=1)
+    last = action(10)  # the middle one of the episodes' first actions
+    np.testing.assert_allclose(sample.episode.state[:3, 3:], [last, action(0), action(1)], rtol=1e-6)
+    for frame in range(3):
+        expected = policy.predict_action_chunk(observation(frame) | {"last.action": last})[0]
+        last = policy.select_action(observation(frame))
+        assert np.array_equal(last, expected)
+    with pytest.raises(HalationError, match=r"has no state last\.action"):
+        policy.predict_action_chunk(observation())
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -234,3 +248,12 @@ def test_sample_takes_the_state_from_a_file(policy_run, joint_run, tmp_path):
     ]:
         with pytest.raises(HalationError, match=message):
             invoke("sample", *arguments, "--out", tmp_path / "never")
+
+
+def test_a_tokenizer_is_fitted_to_every_camera(arm, tmp_path):
+    copy, weights = shutil.copytree(arm, tmp_path / "arm"), []
+    for out in (tmp_path / "first", tmp_path / "second"):
+        invoke("fit-tokenizer", copy, "--out", out, "--steps", 1, "--width", 4, "--size", "16x16", "--frames", 1)
+        weights.append(halation.load_tokenizer(out).fingerprint)
+        write_video(copy / "wrist.mp4", [observation(3)["wrist"]] * 27, rate=10)
+    assert weights[0] != weights[1]

@@ -204,7 +204,7 @@ def _action_names(listings: list[Listing], sources: list[DataSource]) -> list[st
 def _robot(listings: list[Listing], sources: list[DataSource]) -> RobotSchema | None:
     robots = [(each, listing.robot) for each, listing in zip(sources, listings, strict=True) if listing.robot]
     for each, robot in robots[1:]:
-        if each.framing.chunking and robot != robots[0][1]:
+        if each.framing.chunking and robot._replace(opening_state=robots[0][1].opening_state) != robots[0][1]:
             raise HalationError(
                 f"{each.path} has other cameras or another state than {robots[0][0].path}; a run must be of one robot"
             )

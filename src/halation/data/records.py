@@ -9,6 +9,7 @@ import numpy as np
 from halation.media import Source
 
 PROMPTS = "prompts"  # the layout of a file that has captions, and no pictures or video
+LAST = "last."  # before an action's column in a robot's state, it stands for the action of the step before
 
 
 class FrameSpan(NamedTuple):
@@ -44,6 +45,8 @@ class RobotSchema(NamedTuple):
     state_names: list[str]  # one for each of the S values
     relative: list[int | None]  # for each value of an action, the place in the state that it is counted from
     angles: list[str] | None  # the names of values, if the config states them
+    recalled: list[int | None]  # for each value of the state, the place in the last action that it repeats
+    opening_state: list[float]  # the usual one at an episode's first frame
 
 
 @dataclass(frozen=True, slots=True, eq=False)

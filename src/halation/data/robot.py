@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 
 from halation.data.episodes import ChunkSample
-from halation.data.records import RobotSchema
+from halation.data.records import LAST, RobotSchema
 from halation.data.scaling import Scaling, difference, find_angles, wrapped
 from halation.errors import HalationError
 from halation.geometry import Size
@@ -24,6 +25,8 @@ class RobotFacts:
     instruction: str | None  # if all episodes have the same
     state_columns: list[tuple[str, int]]  # each with its width
     relative: list[int | None]  # for each value of an action, the place in the state that it is counted from
+    recalled: list[int | None]  # for each value of the state, the place in the last action that it repeats
+    opening_state: list[float]  # Its recalled values stand in for the action before an episode.
     action_angles: list[float | None]
     actions: Scaling
     state: Scaling
@@ -50,6 +53,15 @@ class RobotFacts:
         actions[:, ours] += state[theirs]
         return wrapped(actions, self.action_angles)
 
+    def recalled_columns(self, action: np.ndarray | None) -> dict[str, list[float]]:
+        """Return the columns of the state that repeat the last action, which is None at an episode's start."""
+        values = (
+            x if action is None or place is None else float(action[place])
+            for x, place in zip(self.opening_state, self.recalled, strict=True)
+        )
+        columns = {name: list(islice(values, width)) for name, width in self.state_columns}
+        return {name: column for name, column in columns.items() if name.startswith(LAST)}
+
     def counted_from(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
         (ours, theirs), actions = self._pairs, actions.copy()
         actions[:, ours] = difference(actions[:, ours], state[..., theirs], [self.action_angles[x] for x in ours])
@@ -69,7 +81,21 @@ def plain_robot(size: Size, frames: int, fps: float, chunk: int, actions: Scalin
     """Describe a robot of one camera without a name, which has no state."""
     nothing, absolute = Scaling([], [], []), [None] * len(actions.angles)
     return RobotFacts(
-        [("", None)], size, frames, fps, [0], chunk, None, [], [*absolute], [*absolute], actions, nothing, nothing
+        [("", None)],
+        size,
+        frames,
+        fps,
+        [0],
+        chunk,
+        None,
+        [],
+        [*absolute],
+        [],
+        [],
+        [*absolute],
+        actions,
+        nothing,
+        nothing,
     )
 
 
@@ -100,6 +126,8 @@ def gather_robot(schema: RobotSchema, action_names: list[str], samples: Sequence
         instruction=instructions.pop() if len(instructions) == 1 else None,
         state_columns=list(schema.state_columns.items()),
         relative=schema.relative,
+        recalled=schema.recalled,
+        opening_state=schema.opening_state,
         action_angles=action_angles,
         actions=state,
         state=state,

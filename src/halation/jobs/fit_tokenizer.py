@@ -6,8 +6,11 @@ from pathlib import Path
 import torch
 
 from halation import files
+from halation.data.dataset import Dataset
 from halation.data.framing import Framing
 from halation.data.pool import ClipPool
+from halation.data.readers.lerobot_meta import Meta, is_lerobot
+from halation.data.records import Listing
 from halation.devices import default_device, forked_rng
 from halation.errors import HalationError
 from halation.geometry import Size, VAEShape, check_frames, check_size
@@ -32,6 +35,14 @@ def _check_unused(out: Path) -> None:
         raise HalationError(f"{out} exists already, and a run may depend on it; remove it or choose another --out")
 
 
+def _with_every_camera(data: Path, framing: Framing) -> Dataset:
+    first = open_any(data, framing)
+    for camera in Meta(data, Listing("LeRobot")).cameras_on_disk()[1:] if is_lerobot(data) else ():
+        other = open_any(data, framing, camera)
+        first.found, first.skipped = [*first.found, *other.found], first.skipped + other.skipped
+    return first
+
+
 @explaining_out_of_memory("Lower --batch-size, --size or --width.")
 def fit_tokenizer(
     data: Path,
@@ -54,7 +65,7 @@ def fit_tokenizer(
     if not 0 < lr < 1:
         raise HalationError(f"--lr must lie between 0 and 1, not {lr}")
     _check_unused(out)
-    dataset = open_any(data, Framing((size,), max(_FRAMES_HELD, frames), fps))
+    dataset = _with_every_camera(data.expanduser(), Framing((size,), max(_FRAMES_HELD, frames), fps))
     for path, reason in dataset.skipped:
         log.warning("Skipping %s: %s", path, reason)
     with files.claimed(out / "tokenizer"):  # It also shows now, and not after the fit, whether `out` can be written.

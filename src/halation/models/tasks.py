@@ -15,9 +15,12 @@ _MIN_FPS = 0.001  # the lowest that an mp4 is written at
 
 
 class Task(NamedTuple):
-    given_frames: Literal["none", "first", "ends", "all"]
+    given_frames: Literal["none", "first", "ends", "all", "alone"]  # "alone" is the first, with no video after it
     actions: Literal["none", "given", "generated"]
-    has_video: bool = True  # Without it, the task sees the given frames alone.
+
+    @property
+    def has_video(self) -> bool:
+        return self.given_frames != "alone"
 
 
 TASKS = {
@@ -28,7 +31,7 @@ TASKS = {
     "forward_dynamics": Task("first", "given"),
     "inverse_dynamics": Task("all", "generated"),
     "policy": Task("first", "generated"),
-    "actions_only": Task("first", "generated", has_video=False),
+    "actions_only": Task("alone", "generated"),
 }
 
 

@@ -82,7 +82,9 @@ def find_dataset(config: Config, sources: list[DataSource]) -> tuple[Dataset, st
     fps, has_sound, has_actions = data.fps or _FPS, needs.sound, columns > 0
     widths = dict.fromkeys(data.robot.state, _ROBOT_VALUES)
     state = [f"{name}[{place}]" for name in widths for place in range(_ROBOT_VALUES)]
-    robot = RobotSchema(data.robot.cameras or ["a camera"], widths, state, [None] * columns, [])
+    robot = RobotSchema(
+        data.robot.cameras or ["a camera"], widths, state, [None] * columns, [], [None] * len(state), [0] * len(state)
+    )
     samples = []
     for origin, (source, stated) in enumerate(zip(sources, data.listed, strict=True)):
         frames = stated.frames or data.frames

@@ -34,6 +34,7 @@ class Policy:
         self.robot = replace(robot, cameras=[(camera, None)]) if camera and not model.facts.robot else robot
         self.facts, self.num_steps, self.seed = model.facts, num_steps, seed
         self._model, self.actions_per_chunk = model, actions_per_chunk or robot.chunk
+        self._last: np.ndarray | None = None
         self._queue: deque[np.ndarray] = deque()
         self._seen: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=robot.lags[0] + 1)
 
@@ -43,22 +44,24 @@ class Policy:
 
     def reset(self) -> None:
         """Forget the actions that are left, and the history. Call it before each episode."""
+        self._last = None
         self._queue.clear()
         self._seen.clear()
 
     def select_action(self, observation: Observation) -> np.ndarray:
         """Return float32 [A] in the dataset's units. Call it at every step, with the present observation."""
-        instruction, pictures, states = self._read(observation, 1)
+        instruction, pictures, states = self._read(observation, 1, self.robot.recalled_columns(self._last))
         self._seen.append((pictures, states))
         if not self._queue:
             history = (self._seen[max(len(self._seen) - 1 - lag, 0)] for lag in self.robot.lags)
             pictures, states = map(np.concatenate, zip(*history, strict=True))
             self._queue.extend(self.act(instruction, pictures, states)[: self.actions_per_chunk])
-        return self._queue.popleft()
+        self._last = self._queue.popleft()
+        return self._last.copy()
 
     def predict_action_chunk(self, observation: Observation) -> np.ndarray:
         """Return float32 [chunk, A], and remember nothing. With a history, each array holds all of it, oldest first."""
-        return self.act(*self._read(observation, self.robot.history))
+        return self.act(*self._read(observation, self.robot.history, {}))
 
     def act(self, instruction: str, pictures: np.ndarray, states: np.ndarray) -> np.ndarray:
         actions = self._model.act(instruction, pictures, states, self.num_steps, self.seed)
@@ -66,9 +69,10 @@ class Policy:
             raise HalationError("the policy's actions are not finite; check the state's units, and the run's losses")
         return actions
 
-    def _read(self, observation: Observation, count: int) -> tuple[str, np.ndarray, np.ndarray]:
+    def _read(self, observation: Observation, count: int, known: Observation) -> tuple[str, np.ndarray, np.ndarray]:
         if not isinstance(observation, Mapping):
             raise HalationError(f"an observation maps feature names to arrays; it is no {type(observation).__name__}")
-        pictures, states = pictures_in(observation, self.robot, count), state_in(observation, self.robot, count)
+        pictures = pictures_in(observation, self.robot, count)
+        states = state_in({**known, **observation}, self.robot, count)
         # A run on whole windows has not kept its instructions.
         return instruction_in(observation, self.robot.instruction if self.facts.robot else ""), pictures, states

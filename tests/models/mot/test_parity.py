@@ -20,7 +20,7 @@ from halation.models.tasks import TASKS
 from halation.models.tokens import unpatchify
 
 
-@pytest.mark.parametrize("task", MoTModel.tasks[1:])
+@pytest.mark.parametrize("task", [task for task in MoTModel.tasks[1:] if TASKS[task].has_video])
 def test_a_pack_matches_diffusers_one_sample_at_a_time(build, task):
     """Positions, velocities, losses and gradients, with all four modalities."""
     model = build(tasks={task: 1}, embodiment=8, caption_dropout=0, head_dim=128 if task == "policy" else 16)

@@ -12,7 +12,7 @@ from halation.data.readers.captions import clean_captions
 from halation.data.readers.lerobot_meta import EpisodeEntry, Meta
 from halation.data.readers.lerobot_rows import INDEXES, Rows, read_steps
 from halation.data.readers.robot_config import Columns, RobotConfig, pair_with_state, values_named
-from halation.data.records import Camera, Episode, Listing, Reading, Record, RobotSchema, Unusable
+from halation.data.records import LAST, Camera, Episode, Listing, Reading, Record, RobotSchema, Unusable
 from halation.errors import HalationError
 from halation.media import Source
 
@@ -30,7 +30,11 @@ def read_lerobot(root: Path, robot: RobotConfig, reading: Reading) -> Listing:
     if not steps:
         return listing
     listing.action_names = [name for column in robot.actions for name in names[column]]
-    listing.robot = _schema(robot, cameras, names)
+    opening = np.quantile([rows.state[0] for rows in steps.values()], 0.5, axis=0, method="lower")
+    listing.robot = _schema(robot, cameras, names, opening.tolist())
+    recalled = [place for place, origin in enumerate(listing.robot.recalled) if origin is not None]
+    for rows in steps.values() if recalled else ():  # No action precedes an episode, so the usual first one stands in.
+        rows.state[:, recalled] = np.vstack([opening[recalled], rows.state[:-1, recalled]])
     by_camera = [
         dict((_pictures if camera in meta.features_of_type("image") else _videos)(meta, camera, steps, listing))
         for camera in cameras
@@ -47,12 +51,14 @@ def read_lerobot(root: Path, robot: RobotConfig, reading: Reading) -> Listing:
     return listing
 
 
-def _schema(robot: RobotConfig, cameras: list[str], names: Columns) -> RobotSchema:
+def _schema(robot: RobotConfig, cameras: list[str], names: Columns, opening: list[float]) -> RobotSchema:
     actions, state = ({column: names[column] for column in columns} for columns in (robot.actions, robot.state))
     relative = pair_with_state(robot.relative, actions, state)
     angles = robot.angles and [value for name in robot.angles for value in values_named(name, names, "angles")]
     widths = {column: len(values) for column, values in state.items()}
-    return RobotSchema(cameras, widths, [value for values in state.values() for value in values], relative, angles)
+    taken, seen = ([value for values in columns.values() for value in values] for columns in (actions, state))
+    recalled = [taken.index(name.removeprefix(LAST)) if name.startswith(LAST) else None for name in seen]
+    return RobotSchema(cameras, widths, seen, relative, angles, recalled, opening)
 
 
 def _videos(meta: Meta, camera: str, steps: dict[int, Rows], _: Listing) -> Iterator[tuple[int, Camera]]:
@@ -91,12 +97,10 @@ def _captions(
 
 
 def _choose_cameras(meta: Meta, robot: RobotConfig, listing: Listing) -> list[str]:
-    videos, pictures = meta.features_of_type("video"), meta.features_of_type("image")
-    if not (cameras := videos + pictures):
+    if not (cameras := meta.features_of_type("video") + meta.features_of_type("image")):
         raise HalationError(f"{meta.path} lists no camera: none of its features has the dtype video or image")
     first = meta.episodes[0]
-    present = [name for name in videos if any(meta.video_file(entry, name).exists() for entry in meta.episodes)]
-    present += pictures
+    present = meta.cameras_on_disk()
     on_disk = f"the cameras on disk are {', '.join(present) or 'none'}"
     chosen, key = robot.named_cameras or (present or cameras)[:1], "cameras has" if robot.cameras else "camera is"
     for camera in chosen:

@@ -48,6 +48,11 @@ class Meta:
     def features_of_type(self, dtype: str) -> list[str]:
         return [name for name, feature in self._features.items() if feature.get("dtype") == dtype]
 
+    def cameras_on_disk(self) -> list[str]:
+        videos = self.features_of_type("video")
+        present = [name for name in videos if any(self.video_file(entry, name).exists() for entry in self.episodes)]
+        return present + self.features_of_type("image")
+
     def value_names(self, column: str, width: int) -> list[str]:
         names = self._features.get(column, {}).get("names")
         if isinstance(names, dict) and len(names) == 1:  # {"motors": [...]}

@@ -10,7 +10,7 @@ from halation.data.readers.columns import listed, whole_number
 from halation.data.readers.lerobot_meta import EpisodeEntry, Meta
 from halation.data.readers.parquet import open_parquet
 from halation.data.readers.robot_config import Columns, RobotConfig
-from halation.data.records import Listing, Unusable
+from halation.data.records import LAST, Listing, Unusable
 from halation.errors import HalationError
 
 INDEXES = ["episode_index", "frame_index"]
@@ -54,12 +54,16 @@ def read_steps(meta: Meta, robot: RobotConfig, listing: Listing) -> tuple[dict[i
                     listing.notice(path, f"holds {rows} frames of {name}, though the list in meta/ says {entry.length}")
             except Unusable as fault:
                 listing.skip(path, f"{name} {fault}")
-    return steps, {column: meta.value_names(column, width) for column, width in zip(columns, widths, strict=False)}
+    stored = ((column, column.removeprefix(LAST), width) for column, width in zip(columns, widths, strict=False))
+    return steps, {
+        column: [column.removesuffix(own) + name for name in meta.value_names(own, width)]
+        for column, own, width in stored
+    }
 
 
 class _RowFile:
     def __init__(self, path: Path, robot: RobotConfig, first_episode: int) -> None:
-        self._path, self._columns = path, (columns := robot.actions + robot.state)
+        self._path, self._columns = path, (columns := robot.actions + [name.removeprefix(LAST) for name in robot.state])
         keys = dict.fromkeys(robot.state, "data.robot.state") | dict.fromkeys(robot.actions, "data.robot.actions")
         where = f"{path} (episode {first_episode})"
         with open_parquet(path) as file:

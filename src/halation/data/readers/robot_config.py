@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
+from halation.data.records import LAST
 from halation.errors import HalationError, first_few
 from halation.geometry import check_frames
 from halation.limits import MAX_CAMERAS, MAX_FRAMES, MAX_HEADS, MAX_SAMPLES
@@ -58,6 +59,9 @@ class RobotConfig(Section):
             raise ValueError(f"cameras lists {len(self.cameras)}, and the most is {MAX_CAMERAS}")
         if self.chunk_keys and not self.actions:
             raise ValueError(f"{self.chunk_keys[0]} does nothing without actions; name their columns, or remove it")
+        for name in (name for name in self.state if name.startswith(LAST)):
+            if name.removeprefix(LAST) not in self.actions:
+                raise ValueError(f"state has {name}, but {name.removeprefix(LAST)} is not among the actions")
         if self.relative and not self.state:
             raise ValueError("relative counts actions from the state; name its columns in data.robot.state")
         return self

@@ -39,7 +39,7 @@ class Spans:
         self.bounds = to_device([0, *accumulate(lengths)], device, torch.int32)
 
 
-class Reading(NamedTuple):
+class Routes(NamedTuple):
     """Whom the gen tokens attend to, where that is not simply all of their own sample."""
 
     queries: Spans  # The observations come first and then the rest, so that spans of one length lie together.
@@ -68,15 +68,15 @@ class PackLayout:
         self.joint = Spans([und + gen for und, gen in zip(und_lengths, gen_lengths, strict=True)], device)
         self.keeps_gen = False  # whether the gen tokens' keys are kept with the text's, for tokens that come later
         is_plain = all(und_lengths) and not any(observed)
-        self.reading = None if is_plain else self._read(texts, observed, device)
+        self.routes = None if is_plain else self._route(texts, observed, device)
 
     @property
     def gen_pairs(self) -> int:
         """The pairs of a query and a key in the gen tower's attention."""
-        queries, keys = self.reading[:2] if self.reading else (self.gen, self.joint)
+        queries, keys = self.routes[:2] if self.routes else (self.gen, self.joint)
         return sum(map(operator.mul, queries.lengths, keys.lengths))
 
-    def _read(self, texts: Sequence[int], observed: Sequence[int], device: torch.device) -> Reading:
+    def _route(self, texts: Sequence[int], observed: Sequence[int], device: torch.device) -> Routes:
         total = sum(self.und_lengths)
         und, gen = (
             np.split(np.arange(sum(each)), np.cumsum(each)[:-1]) for each in (self.und_lengths, self.gen_lengths)
@@ -85,7 +85,7 @@ class PackLayout:
         spans = [(rows[:seen], np.append(text, total + rows[:seen])) for text, rows, seen in samples if seen]
         spans += [(rows[seen:], np.append(text, total + rows)) for text, rows, seen in samples]
         queries, keys = (Spans([len(span[side]) for span in spans], device) for side in (0, 1))
-        return Reading(queries, keys, *(to_device(np.concatenate(rows), device) for rows in zip(*spans, strict=True)))
+        return Routes(queries, keys, *(to_device(np.concatenate(rows), device) for rows in zip(*spans, strict=True)))
 
 
 @torch.compiler.disable  # Its loops follow the pack, which changes at every step.
@@ -102,12 +102,12 @@ def attend(und: Heads, gen: Heads, layout: PackLayout) -> tuple[Tensor | None, T
         return sequence.to_tokens(result if order is None else result.index_select(0, order.argsort())).flatten(1)
 
     text = None if und.query is None else run(und, layout.und, layout.und, causal=True)
-    if (reading := layout.reading) is None:
+    if (routes := layout.routes) is None:
         return text, run(Heads(*joint_keys(und, gen, layout), gen.query), layout.gen, layout.joint, causal=False)
     assert gen.query is not None
-    key, value = (torch.cat(both).index_select(0, reading.key_order) for both in zip(und[:2], gen[:2], strict=True))
-    heads = Heads(key, value, gen.query.index_select(0, reading.query_order))
-    return text, run(heads, reading.queries, reading.keys, False, reading.query_order)
+    key, value = (torch.cat(both).index_select(0, routes.key_order) for both in zip(und[:2], gen[:2], strict=True))
+    heads = Heads(key, value, gen.query.index_select(0, routes.query_order))
+    return text, run(heads, routes.queries, routes.keys, False, routes.query_order)
 
 
 def joint_keys(und: Heads, gen: Heads, layout: PackLayout) -> TextKeys:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from halation.data.batch import DataFacts
 from halation.errors import CaptionTooLong, HalationError
-from halation.models.mot.config import DEFAULT_MIX, MoTConfig
+from halation.models.mot.config import ACTIONS_ONLY, DEFAULT_MIX, MoTConfig
 from halation.models.mot.published import Published
 from halation.models.mot.robot_tokens import RobotEncoder
 from halation.models.mot.sound import CosmosAudio, LogMel, SoundTokenizer
@@ -70,7 +70,7 @@ class SampleEncoder:
     ) -> dict[str, Part]:
         """Make tokens of latents [C,T,H,W], of actions and state in the data's units, and of encoded sound."""
         first = 1 if task.actions == "none" else self.robot.seen_latents
-        given_frames = {"none": 0, "first": first, "all": latents.shape[1]}[task.given_frames]
+        given_frames = {"none": 0, "all": latents.shape[1]}.get(task.given_frames, first)
         latents = latents if task.has_video else latents[:, :given_frames]
         parts = {"vision": vision_tokens(latents.to(self._device), fps, given_frames, self._base_fps)}
         if self.sound and sound is not None and task.has_video:
@@ -95,9 +95,9 @@ class SampleEncoder:
 
 def possible_tasks(mix: Mapping[str, float] | None, name: str, frames: int, has_actions: bool) -> dict[str, float]:
     """Return the part of the mix that the sample `name` can give, in an order that the config cannot change."""
-    if frames == 1 and not has_actions:
-        return {"text_to_image": 1}
     mix = mix or DEFAULT_MIX
+    if frames == 1 and not (has_actions and mix.get(ACTIONS_ONLY)):
+        return {"text_to_image": 1}
     possible = {task: mix[task] for task in TASKS if mix.get(task) and (has_actions or TASKS[task].actions == "none")}
     if not possible:
         raise HalationError(
