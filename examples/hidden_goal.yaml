@@ -14,4 +14,4 @@ data:
     state: [observation.state]
 tokenizer: {path: runs/hidden-goal-tokenizer}
 model: {kind: mot, tasks: {actions_only: 1}}
-trainer: {max_iter: 3000}
+trainer: {max_iter: 5000, logging_iter: 100}
