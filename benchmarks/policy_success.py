@@ -1,6 +1,7 @@
 """A policy's success rate beside its demonstrator's, a plain behaviour-cloning network's, and its own when blinded.
 
-The environment is `module:ID`, and the module has the demonstrator as `expert`. All rows have the same unseen seeds.
+The environment is `module:ID`, and the module has the demonstrator as `expert`. Run this script with
+PYTHONPATH=examples. All rows have the same unseen seeds.
 The network is a small CNN with an MLP that regresses the same chunks from the pixels and the state, trained on the
 same episodes for as many steps of the same size. With --ablate, the policy is trained again without each input.
 """

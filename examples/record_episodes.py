@@ -26,7 +26,8 @@ def demonstrate(env, expert, seed):
 
 def record(env, expert, root: Path, episodes: int, task: str, fps: float) -> int:
     """Run the seeds from 0 up to `episodes`. Write the episodes that succeed, and return how many did."""
-    (root / "meta").mkdir(parents=True)
+    if (root / "meta").exists():
+        raise SystemExit(f"{root} holds a dataset already; remove it, or name another folder.")
     entries, frames = [], 0
     for rows, has_succeeded in (demonstrate(env, expert, seed) for seed in range(episodes)):
         if has_succeeded:
@@ -42,6 +43,7 @@ def record(env, expert, root: Path, episodes: int, task: str, fps: float) -> int
     }
     info = {"codebase_version": "v2.1", "fps": fps, "total_episodes": len(entries), "total_frames": frames}
     paths = {"chunks_size": EPISODES_IN_A_FOLDER, "data_path": DATA, "video_path": VIDEO}
+    (root / "meta").mkdir()
     (root / "meta/episodes.jsonl").write_text("".join(json.dumps(entry) + "\n" for entry in entries))
     (root / "meta/tasks.jsonl").write_text(json.dumps({"task_index": 0, "task": task}) + "\n")
     (root / "meta/info.json").write_text(json.dumps(info | paths | {"features": features}, indent=1))

@@ -1,8 +1,11 @@
 """Two reference pages are written from the code (`python tests/test_manual.py`), and the manual's commands are run."""
 
+import os
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +15,7 @@ from numeric_keys import key_reference, shown
 from halation.cli import app
 
 ROOT = Path(__file__).parents[1]
+_SHOWN = r"^(?:#   |\$ )?(?:PYTHONPATH=examples )?(?:halation|python -m(?= hidden_goal| meta_world)) (.*)"
 
 
 def command_reference():
@@ -51,7 +55,7 @@ def test_the_page_of_limits_is_that_of_the_code():
 
 def shown_commands(page):
     text = re.sub(r"\\\n\s*", "", page.read_text())
-    return [shlex.split(line, comments=True) for line in re.findall(r"^(?:#   |\$ )?halation (.*)", text, re.MULTILINE)]
+    return [shlex.split(line, comments=True) for line in re.findall(_SHOWN, text, re.MULTILINE)]
 
 
 PAGES = [
@@ -66,16 +70,16 @@ def shrunk(name, first=None, *others):
     if name == "train" or (name == "plan" and "--devices" not in others):
         is_dit = "kind: dit" in Path(first).read_text()
         sizes = ["model.depth=1", "model.hidden_size=32", "model.num_heads=2"] if is_dit else ["data.frames=5"]
+        is_policy = "actions_only" in Path(first).read_text()
         if "causal:" in Path(first).read_text():
             sizes = ["data.frames=29", "parallel.sequence_parallel_size=1"]
         return [
-            *sizes,
+            *([] if is_policy else [*sizes, "data.windows=1"]),
             "data.size=32x32",
             "data.global_batch_size=8",
             "trainer.max_iter=2",
             "trainer.compile=false",
             "trainer.grad_accum_iter=1",
-            "data.windows=1",
             "data.num_workers=0",
         ]
     return {
@@ -84,7 +88,7 @@ def shrunk(name, first=None, *others):
         "encode": ["--size", "32x32"],
         "sample": ["--num-steps", 2],
         "eval": ["--num-steps", 2, "--num", 4],
-    }.get(name, [])
+    }.get(name, []) + ["--episodes", 1, "--max-steps", 3] * ("--env" in others)
 
 
 @pytest.fixture(scope="module")
@@ -128,7 +132,11 @@ def test_the_commands_that_a_page_shows_work(page, stand_ins, shared, tmp_path, 
     example = {"export.md": "wan21_1.3b_lora.yaml", "evaluation.md": "fashion_mnist.yaml"}.get(page.name)
     for command in (shown_commands(ROOT / "examples" / example) if example else []) + shown_commands(page):
         words = [re.sub(r"(^|=)/(data|usr)/", r"\1\2/", word) for word in command]
-        assert invoke(*words, *shrunk(*words))
+        if words[0] in ("hidden_goal", "meta_world"):
+            recorder = [sys.executable, "-m", *words, "--episodes", "1"]
+            subprocess.run(recorder, env=os.environ | {"PYTHONPATH": "examples"}, check=True)
+        elif words[0] != "serve":  # It never ends, and has tests of its own.
+            assert invoke(*words, *shrunk(*words))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from halation.data.framing import Chunking, Framing
 from halation.data.opening import open_dataset
 from halation.data.readers import RobotConfig
 from halation.data.samples import View
-from halation.data.scaling import Scaling, difference, find_angles
+from halation.data.scaling import Scaling, difference, find_angles, turns_of
 from halation.geometry import Size
 from halation.sections import validate
 
@@ -64,6 +64,8 @@ def test_at_a_lower_frame_rate_the_actions_keep_their_own(arm):
     assert shown(sample.read(View(2)))[1] == [0, 0, 0, 2, 4, 6, 8, 8, 8]
     assert sample.read_state(View(2))[:, 2].tolist() == [100, 100, 100, 102, 104]
     assert sample.read_actions(View(2))[0].tolist() == pytest.approx(action(4))
+    with pytest.raises(HalationError, match=r"a history needs a data\.fps that divides the robot's rate, 10 Hz"):
+        episodes(arm, 9, (5,), fps=7)
 
 
 def test_cameras_keep_their_order_in_whole_windows_too(arm):
@@ -108,8 +110,20 @@ def test_stated_angles_take_the_place_of_those_that_are_found(arm):
 def test_only_what_wraps_is_taken_for_an_angle():
     turning, random = np.linspace(0, 20, 200), np.random.default_rng(0)
     columns = [turning % math.tau, turning % math.tau - math.pi, turning, np.sin(turning), (turning > 9) * 2.0 - 1]
-    columns += [random.uniform(-3.1, 3.1, 200), (turning > 9) * 100.0]
-    assert find_angles([np.stack(columns, 1)], None) == [0, -math.pi, *[None] * 5]
+    columns += [random.uniform(-3.1, 3.1, 200), (turning > 9) * 100.0, (turning > 9) * 6.0]
+    assert find_angles([np.stack(columns, 1)]) == [True, True, *[False] * 6]
+
+
+@pytest.mark.parametrize("ends", [(-3.1, 3.1), (0.1, 6.2), (-0.02, 3.7), (-6, -1), (20, 25)])
+def test_an_angle_comes_back_in_the_turn_that_it_was_recorded_in(ends):
+    values = np.linspace(*ends, 9, dtype=np.float32)[:, None]
+    scaling = Scaling.fit(turns_of([values], ["roll"], [True]), lambda: [values])
+    np.testing.assert_allclose(scaling.decode(scaling.encode(values)), values, atol=1e-5)
+
+
+def test_an_angle_of_more_than_a_turn_is_refused(arm):
+    with pytest.raises(HalationError, match=r"action\.x is taken for an angle, but runs from 100 to 125"):
+        robot_of(episodes(arm, angles=["action.x"]))
 
 
 def test_droids_roll_is_found(shared):

@@ -78,6 +78,20 @@ def test_an_export_runs_episodes_under_other_names(run, tmp_path):
     assert results["success_rate"] == 1 / 3 and not (export / "eval.json").exists()
 
 
+def test_actions_are_clipped_and_an_episode_without_a_verdict_has_failed(run):
+    assert measured(run, "--env", "robot_envs:Terse-v0", "--episodes", 3)["successes"] == [False, False, True]
+    assert {action[0] for _, actions in PLAYED for action in actions} == {50}
+    measured(run, "--env", "robot_envs:Arm-v0", "--episodes", 1)
+    assert [path.name for path in (run / "episodes").iterdir()] == ["episode_0.mp4"]
+
+
+def test_a_run_on_whole_windows_learns_its_camera_from_its_data(train_mot, arm, tmp_path):
+    run = train_mot(f"data.path={arm}", "data.frames=5", run=tmp_path / "whole")
+    measured(run, "--env", "robot_envs:Arm-v0", "--episodes", 1, "--no-frechet")
+    expected = halation.load(run).policy().select_action({"top": observation(0)["top"], "task": "Push"})
+    assert np.array_equal(PLAYED[0][1][0], expected)
+
+
 @pytest.mark.parametrize(("successes", "trials"), [(0, 1), (0, 50), (50, 50), (41, 50), (1, 1000)])
 def test_the_interval_is_scipys(successes, trials):
     expected = binomtest(successes, trials).proportion_ci(method="wilson")
@@ -90,8 +104,10 @@ def test_the_interval_is_scipys(successes, trials):
         (["--env", "Absent-v0"], "cannot make Absent-v0.*\n.*--env module:ID"),
         (["--env", "absent:Arm-v0"], "No module named 'absent'"),
         (["--env", "robot_envs:OtherNames-v0"], "has no camera wrist.*\n--rename"),
-        (["--env", "robot_envs:Silent-v0"], "never says whether it succeeded"),
-        (["--env", "robot_envs:Wide-v0"], r"takes actions of the shape \(4,\), and the policy's have \(3,\)"),
+        (["--env", "robot_envs:Silent-v0", "--episodes", 2], "never says whether it succeeded"),
+        (["--env", "robot_envs:Wide-v0"], r"takes actions from Box.*\(4,\).* needs a Box of \(3,\)"),
+        (["--env", "./envs.py:Arm-v0"], "cannot make"),
+        (["--env", "robot_envs:Arm-v0", "--rename", "hand=side"], "--rename names side, but the policy reads top, "),
         (["--env", "robot_envs:Arm-v0", "--rename", "wrist"], "--rename takes KEY=FEATURE"),
         (["--episodes", 3], "--episodes is for episodes in an environment"),
         (["--cfg-scale", 2], "leave out --cfg-scale"),

@@ -175,12 +175,15 @@ def test_a_policy_recalls_its_last_action_as_the_dataset_does(train_arm):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"wrist": None}, "has no camera wrist; it has 'top', "),
+        ({"wrist": None}, "has no camera wrist; it has .*'top'"),
         ({STATE: None}, f"has no state {STATE}"),
         ({"top": np.zeros((3, 32, 64), np.uint8)}, r"top must have the shape \[H, W, 3\], not \[3, 32, 64\]"),
         ({"top": np.zeros((32, 64, 3))}, "must give uint8 from 0 to 255, not float64"),
-        ({"top": np.zeros((64, 32, 3), np.uint8)}, "give a picture of 64x32 or 16x16"),
-        ({"wrist": np.zeros((0, 0, 3), np.uint8)}, "give a picture of 32x32 or 16x16"),
+        ({"top": np.zeros((64, 32, 3), np.uint8)}, "give a picture of 64x32, or of those proportions and 16x16"),
+        ({"top": np.zeros((224, 224, 3), np.uint8)}, "top gives 224x224 pixels .* not padded"),
+        ({"task": "x" * 40_000}, "has 40,000 characters"),
+        ({"k" * 200: {"k" * 200: 1}}, "a key of over 256 characters"),
+        ({"wrist": np.zeros((0, 0, 3), np.uint8)}, "wrist gives 0x0 pixels"),
         ({STATE: [1, 2]}, r"must have the shape \[3\], not \[2\]"),
         ({STATE: [1, [2], 3]}, "is not an array"),
         ({STATE: ["1", "2", "3"]}, "must hold numbers"),
@@ -210,6 +213,8 @@ def test_what_is_no_policy_says_so(finished_run, train_arm, policy_run):
     for run in (finished_run, train_arm("model.tasks={actions_only: 0, forward_dynamics: 1}", "trainer.max_iter=1")):
         with pytest.raises(HalationError, match="this model chooses no actions"):
             halation.load(run).policy()
+    with pytest.raises(HalationError, match=r"num_steps must be a whole number, not 2\.5"):
+        halation.load(policy_run).policy(num_steps=2.5)
     with pytest.raises(HalationError, match="actions_per_chunk must be from 1 to 4, not 5"):
         halation.load(policy_run).policy(actions_per_chunk=5)
 
@@ -229,6 +234,8 @@ def test_an_export_gives_the_runs_actions(policy_run, joint_run, tmp_path):
         invoke("export", run, "--out", out := tmp_path / run.name)
         ours, theirs = (halation.load(each).policy().predict_action_chunk(seen) for each in (run, out))
         assert np.array_equal(ours, theirs)
+        card = (out / "README.md").read_text()
+        assert "halation serve" in card and "`data.robot`" in card and ("halation sample" in card) == (run == joint_run)
 
 
 def test_sample_takes_the_state_from_a_file(policy_run, joint_run, tmp_path):
@@ -257,3 +264,32 @@ def test_a_tokenizer_is_fitted_to_every_camera(arm, tmp_path):
         weights.append(halation.load_tokenizer(out).fingerprint)
         write_video(copy / "wrist.mp4", [observation(3)["wrist"]] * 27, rate=10)
     assert weights[0] != weights[1]
+    (copy / "wrist.mp4").write_text("version https://git-lfs.github.com/spec/v1")
+    assert invoke("fit-tokenizer", copy, "--out", tmp_path / "third", "--steps", 1, "--width", 4, "--frames", 1)
+
+
+def test_an_instruction_gets_the_prefix_of_the_captions(train_arm):
+    policy = halation.load(train_arm("data.caption_prefix='Robot: '", "trainer.max_iter=1")).policy()
+    chunks = [policy.predict_action_chunk(observation() | {"task": text}) for text in ("Push", "Robot: Push", None)]
+    assert np.array_equal(chunks[0], chunks[1]) and np.array_equal(chunks[0], chunks[2])
+
+
+def test_allowed_changes_do_not_cover_another_camera(train_arm):
+    run = train_arm("data.robot.cameras=[top]", "trainer.max_iter=1")
+    with pytest.raises(HalationError, match=r"data\.robot \(features\): was \['top'"):
+        train_arm("data.robot.cameras=[wrist]", "data.allow_changes=true", run=run)
+
+
+def test_among_other_video_a_task_with_actions_has_the_robots_clip(train_mot, arm, clips, tmp_path):
+    sources = [*POLICY, f"data.sources=[{{path: {arm}}}, {{path: {clips}}}]", "trainer.max_iter=2"]
+    model = halation.load(train_mot(*sources, "model.tasks={actions_only: 1, policy: 1, text_to_video: 1}"))
+    (state := tmp_path / "state.json").write_text(json.dumps({STATE: [3, 0, 100]}))
+    given = {"input": arm / "top.mp4", "state": state, "num_steps": 1}
+    _, made = next(model.samples("Push", task="policy", **given))
+    assert model.denoiser.facts.size == (16, 16) and (made.pixels.shape, len(made.actions)) == ((3, 5, 16, 32), 4)
+
+
+def test_generate_says_that_a_policy_makes_no_frames(policy_run, arm, tmp_path):
+    (state := tmp_path / "state.json").write_text(json.dumps({STATE: [3, 0, 100]}))
+    with pytest.raises(HalationError, match="this run makes actions alone"):
+        halation.load(policy_run).generate(input=arm / "top.mp4", state=state, num_steps=1)

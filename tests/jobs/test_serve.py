@@ -76,7 +76,13 @@ def test_openpis_client_gets_the_actions_of_the_python_call(server, policy_run):
 def test_a_clients_own_names_are_understood(server, expected):
     seen = observation()
     for state in ({"observation/state": seen[STATE].astype(">f8")}, {"observation": {"state": list(seen[STATE])}}):
-        named = {"top": seen["top"], "hand": seen["wrist"], "prompt": np.str_("Push"), "step": np.int64(3)} | state
+        named = {
+            "top": seen["top"],
+            "hand": seen["wrist"],
+            "prompt": np.str_("Push"),
+            "step": np.int64(3),
+            "scan": {0: [0.5] * 1080},
+        } | state
         np.testing.assert_allclose(server.client().infer(named)["actions"], expected, rtol=1e-6)
 
 

@@ -2,6 +2,7 @@ from functools import cache
 
 import pytest
 import torch
+from robots import STATE
 from second_device.child import child_on
 from second_device.device import NAME
 from wan_pipelines import write_wan_pipeline
@@ -19,7 +20,7 @@ def second():
 
 
 @pytest.fixture(scope="session")
-def config_of(tmp_path_factory, tokenizer_path, pictures, clips, robot):
+def config_of(tmp_path_factory, tokenizer_path, pictures, clips, robot, arm):
     """A family's config in float32, with no run folder."""
 
     @cache
@@ -39,6 +40,10 @@ def config_of(tmp_path_factory, tokenizer_path, pictures, clips, robot):
         elif family == "mot_actions":
             model = _MOT
             data |= {"path": str(robot), "size": "32x16"}
+        elif family == "mot_policy":
+            model = _MOT | {"tasks": {"actions_only": 2, "policy": 1}}
+            chosen = {"cameras": ["top", "wrist"], "state": [STATE], "relative": ["action.x"]}
+            data |= {"path": str(arm), "size": "16x16", "robot": chosen}
         elif family == "wan21_lora":
             model = wan("2.1") | {"lora": {"rank": 2}, "caption_dropout": 0.3}
             data |= {"size": "32x16"}
@@ -59,7 +64,16 @@ def config_of(tmp_path_factory, tokenizer_path, pictures, clips, robot):
 
 
 @pytest.fixture(
-    params=["dit", "mot_sound_experts", "mot_actions", "wan21_lora", "wan22_ti2v", "wan_forcing", "wan_dmd"]
+    params=[
+        "dit",
+        "mot_sound_experts",
+        "mot_actions",
+        "mot_policy",
+        "wan21_lora",
+        "wan22_ti2v",
+        "wan_forcing",
+        "wan_dmd",
+    ]
 )
 def family(request):
     return request.param

@@ -38,14 +38,14 @@ def test_train_sample_eval_and_export(pair, family, config_of, clips, robot, din
     run = tmp_path / "cpu/run"
     assert metric(run, "val/loss") and metric(run, "mfu/avg_flops_per_step") and list(run.glob("samples/*.png"))
     if family.startswith("mot"):
-        assert metric(run, "train/loss_action" if family == "mot_actions" else "train/loss_sound")
+        assert metric(run, "train/loss_sound" if family == "mot_sound_experts" else "train/loss_action")
 
     options = {
         "dit": ["--class-ids", "0,2"],
         "mot_actions": ["--task", "policy", "--input", robot / "top.mp4"],
         "wan22_ti2v": ["--prompt", "A clip", "--input", clips / "still.png"],
     }.get(family, ["--prompt", "A clip"])
-    features = None if family == "mot_actions" else dinov2  # Two episodes are too few for a distance.
+    features = None if family in ("mot_actions", "mot_policy") else dinov2  # So few episodes give no distance.
     for name in ("cpu", "device"):
         getattr(pair, name)(commands.use, run, tmp_path / f"{name}_uses", features, options)
     assert_same_results(tmp_path / "device_uses", tmp_path / "cpu_uses", pair.tolerance)

@@ -55,9 +55,9 @@ def eval(
 
     of_env = {"episodes": episodes, "max_steps": max_steps, "actions_per_chunk": actions_per_chunk, "prompt": prompt}
     given: dict[str, Any] = {name: value for name, value in (of_env | {"rename": rename}).items() if value is not None}
-    if given and not env:
+    if given and env is None:
         raise HalationError(f"--{next(iter(given)).replace('_', '-')} is for episodes in an environment; add --env ID")
-    trial = Trial(env, renames=parse_renames(given.pop("rename", None)), **given) if env else None
+    trial = Trial(env, renames=parse_renames(given.pop("rename", None)), **given) if env is not None else None
     sampling = Sampling(cfg_scale, num_steps, seed)
     if trial and (run.expanduser() / RECORD_FILE).is_file() and not (data or reference):
         results = evaluate_export(open_saved(run, tokenizer, base), ema, sampling, trial)

@@ -114,6 +114,8 @@ def episode_sample(record: Record, files: Sequence[Scanned], framing: Framing, o
     kind = ChunkSample if chunking else TiledSample
     sample = kind(record, files[0], framing, size, frames, plain.length, "", origin, tuple(files[1:]))
     sample.timelines()  # Each refuses a video that ends too soon.
+    if chunking and chunking.history > 1 and abs((steps := sample.episode.fps / sample.fps) - round(steps)) > 1e-6:
+        raise HalationError(f"a history needs a data.fps that divides the robot's rate, {sample.episode.fps:g} Hz")
     if chunking and not sample.action_steps:
         raise HalationError(f"a window at {sample.fps:g} fps spans none of its actions; raise data.frames")
     return sample

@@ -1,11 +1,14 @@
 """Check what a robot reports, and bring it into the form that a run was trained on."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
+from halation.data.readers.captions import MAX_CAPTION_CHARS
+from halation.data.records import LAST
 from halation.data.robot import RobotFacts
 from halation.errors import HalationError, first_few
 from halation.geometry import Size
@@ -16,30 +19,38 @@ Observation = Mapping[str, Any]
 TASK = "task"
 
 _ASPECT_SLACK = 0.02
-_KEYS_SHOWN, _KEY_CHARS = 12, 80
+_KEYS_SHOWN, _LONGEST_KEY = 12, 256
+# openpi's clients and LeRobot's environments use these names.
+_USUAL_NAMES = {"prompt": TASK, "pixels": "observation.image", "agent_pos": "observation.state"}
 
 
-def flattened(observation: Observation, renames: Mapping[str, str], prefix: str = "") -> dict[str, Any]:
-    """Name the items of nested maps with dots, as LeRobot does. A name with slashes also gets one with dots."""
-    found: dict[str, Any] = {}
-    for key, value in observation.items():
-        if isinstance(value, Mapping):
-            found |= flattened(value, renames, f"{prefix}{key}.")
-        else:
-            names = [f"{prefix}{key}", f"{prefix}{key}".replace("/", ".")]
-            found |= dict.fromkeys([renames[name] for name in names if name in renames] or names, value)
-    return found
+def check_renames(renames: Mapping[str, str], robot: RobotFacts) -> None:
+    if unknown := [name for name in renames.values() if name not in _features(robot)]:
+        raise HalationError(f"--rename names {unknown[0]}, but the policy reads {', '.join(_features(robot))}")
 
 
-def instruction_in(observation: Observation, default: str | None) -> str:
-    text = observation.get(TASK, default)
-    if text is None:
-        raise HalationError(
-            f"the policy was trained on several instructions; give one as {TASK}, or to a server as prompt"
-        )
+def by_feature(observation: Observation, robot: RobotFacts, renames: Mapping[str, str]) -> dict[str, Any]:
+    """Give each item the name of the feature that it stands for. Of two for one feature, the closer name wins."""
+    if not isinstance(observation, Mapping):
+        raise HalationError(f"an observation maps feature names to arrays; it is no {type(observation).__name__}")
+    features, found = _features(robot), []
+    for key, value in _items(observation):
+        dotted = key.replace("/", ".")
+        usual = _USUAL_NAMES.get(dotted, dotted.replace("pixels.", "observation.images."))
+        names = enumerate((renames.get(key), renames.get(dotted), key, dotted, usual))
+        found.append((*next(((rank, name) for rank, name in names if name in features), (0, key)), value))
+    return {name: value for _, name, value in sorted(found, key=itemgetter(0), reverse=True) if value is not None}
+
+
+def instruction_in(observation: Observation, default: str | None, prefix: str) -> str:
+    """`prefix` is what training put before each caption."""
+    if (text := observation.get(TASK, default)) is None:
+        raise HalationError(f"the policy was trained on several instructions; give one as {TASK} or as prompt")
     if not isinstance(text, str):
         raise HalationError(f"the instruction must be text, not {type(text).__name__}")
-    return text
+    if len(text) > MAX_CAPTION_CHARS:
+        raise HalationError(f"the instruction has {len(text):,} characters, and the limit is {MAX_CAPTION_CHARS:,}")
+    return prefix + text.removeprefix(prefix)
 
 
 def pictures_in(observation: Observation, robot: RobotFacts, count: int = 1) -> np.ndarray:
@@ -77,13 +88,26 @@ def state_in(observation: Observation, robot: RobotFacts, count: int = 1) -> np.
     return np.hstack(parts)
 
 
+def _features(robot: RobotFacts) -> list[str]:
+    return [name for name, _ in (*robot.cameras, *robot.state_columns) if name] + [TASK]
+
+
+def _items(observation: Observation, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The items of nested maps are named with dots."""
+    for key, value in observation.items():
+        if len(name := f"{prefix}{key}") > _LONGEST_KEY:
+            raise HalationError(f"the observation has a key of over {_LONGEST_KEY} characters")
+        yield from _items(value, f"{name}.") if isinstance(value, Mapping) else [(name, value)]
+
+
 def _leading(count: int) -> list[tuple[int, ...]]:
     return [(count,)] + [()] * (count == 1)
 
 
 def _array(observation: Observation, name: str, kind: str) -> np.ndarray:
     if name not in observation:
-        raise HalationError(f"the observation has no {kind} {name}; it has {_keys(observation)}")
+        meaning = ", which is the action that was taken last" * name.startswith(LAST)
+        raise HalationError(f"the observation has no {kind} {name}{meaning}; it has {_keys(observation)}")
     try:
         return np.asarray(observation[name])
     except (ValueError, TypeError, RuntimeError) as error:
@@ -91,29 +115,29 @@ def _array(observation: Observation, name: str, kind: str) -> np.ndarray:
 
 
 def _keys(observation: Observation) -> str:
-    return first_few([repr(key)[:_KEY_CHARS] for key in observation], _KEYS_SHOWN) or "nothing"
+    return first_few(sorted(map(repr, observation)), _KEYS_SHOWN) or "nothing"
 
 
 def _only_picture(observation: Observation) -> str:
-    names = {id(value): name for name, value in observation.items() if getattr(value, "ndim", 0) >= 3}
+    names = [name for name, value in observation.items() if getattr(value, "ndim", 0) >= 3]
     if len(names) != 1:
         raise HalationError(
             "the run did not name its camera, so an observation must hold exactly one picture, as uint8 [H, W, 3]; "
             f"it has {_keys(observation)}"
         )
-    return names.popitem()[1]
+    return names[0]
 
 
 def _check_size(name: str, given: Size, recorded: Size | None, seen: Size) -> None:
-    """A picture of another shape would be cropped to another view than those of training."""
-
-    def is_like(size: Size) -> bool:
-        return abs(math.log(given.width * size.height / (given.height * size.width))) <= _ASPECT_SLACK
-
-    is_large = given.width >= seen.width and given.height >= seen.height
-    if given != recorded and not (is_large and (recorded is None or is_like(recorded) or is_like(seen))):
-        sizes = " or ".join(map(str, dict.fromkeys(filter(None, (recorded, seen)))))
-        raise HalationError(
-            f"the camera {name} has the shape [{given.height}, {given.width}, 3]; give a picture of {sizes} (width by "
-            "height), or a larger one of the same proportions"
-        )
+    """A picture of other proportions has been padded or cropped, and would show another view than in training."""
+    if given in (recorded, seen):
+        return
+    if given.width >= seen.width and given.height >= seen.height:
+        like = recorded or given
+        if abs(math.log(given.width * like.height / (given.height * like.width))) <= _ASPECT_SLACK:
+            return
+    wanted = f"of {recorded}, or of those proportions and " if recorded else "of "
+    raise HalationError(
+        f"the camera {name} gives {given} pixels (width by height); give a picture {wanted}{seen} or more, "
+        "that is not padded"
+    )

@@ -1,17 +1,22 @@
 """What a run knows of its robot: what it observes, and how its state and actions become features."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
+from itertools import compress, islice
 
 import numpy as np
 
 from halation.data.episodes import ChunkSample
 from halation.data.records import LAST, RobotSchema
-from halation.data.scaling import Scaling, difference, find_angles, wrapped
+from halation.data.scaling import Scaling, difference, find_angles, turns_of, wrapped
 from halation.errors import HalationError
 from halation.geometry import Size
+
+_NOTHING = Scaling([], [], [])
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,10 @@ class RobotFacts:
     @property
     def history(self) -> int:
         return len(self.lags)
+
+    @property
+    def tiled_size(self) -> Size:
+        return Size(self.size.width * len(self.cameras), self.size.height)
 
     @property
     def state_features(self) -> int:
@@ -79,23 +88,23 @@ class RobotFacts:
 
 def plain_robot(size: Size, frames: int, fps: float, chunk: int, actions: Scaling) -> RobotFacts:
     """Describe a robot of one camera without a name, which has no state."""
-    nothing, absolute = Scaling([], [], []), [None] * len(actions.angles)
+    absolute = [None] * len(actions.angles)
     return RobotFacts(
-        [("", None)],
-        size,
-        frames,
-        fps,
-        [0],
-        chunk,
-        None,
-        [],
-        [*absolute],
-        [],
-        [],
-        [*absolute],
-        actions,
-        nothing,
-        nothing,
+        cameras=[("", None)],
+        size=size,
+        frames=frames,
+        fps=fps,
+        lags=[0],
+        chunk=chunk,
+        instruction=None,
+        state_columns=[],
+        relative=[*absolute],
+        recalled=[],
+        opening_state=[],
+        action_angles=[*absolute],
+        actions=actions,
+        state=_NOTHING,
+        motion=_NOTHING,
     )
 
 
@@ -105,17 +114,9 @@ def gather_robot(schema: RobotSchema, action_names: list[str], samples: Sequence
         found = " and ".join(f"{frames} frames of {size} at {rate:g} Hz" for size, frames, rate in sorted(kinds))
         raise HalationError(f"a policy has one size, length and rate, but the robot's episodes give {found}")
 
-    def angles_of(names: list[str], values: list[np.ndarray]) -> list[float | None]:
-        return find_angles(values, None if schema.angles is None else [name in schema.angles for name in names])
-
     actions, states = [episode.actions for episode in episodes], [episode.state for episode in episodes]
-    action_angles, state_angles = angles_of(action_names, actions), angles_of(schema.state_names, states)
-    for ours, theirs in enumerate(schema.relative):  # One of a pair may never have been seen to wrap.
-        if theirs is not None and (action_angles[ours] is None) != (state_angles[theirs] is None):
-            (action_angles[ours],) = find_angles([each[:, [ours]] for each in actions], [True])
-            (state_angles[theirs],) = find_angles([each[:, [theirs]] for each in states], [True])
+    action_angles, state_angles = _angles(schema, action_names, actions, states)
     instructions = {text for sample in samples for text in sample.record.captions or [""]}
-    state = Scaling.fit(state_angles, lambda: states)
     robot = RobotFacts(
         cameras=[(name, Size(*x.probe[:2])) for name, (_, x) in zip(schema.cameras, first.files, strict=True)],
         size=first.camera_size,
@@ -129,9 +130,9 @@ def gather_robot(schema: RobotSchema, action_names: list[str], samples: Sequence
         recalled=schema.recalled,
         opening_state=schema.opening_state,
         action_angles=action_angles,
-        actions=state,
-        state=state,
-        motion=state,
+        actions=_NOTHING,  # It and the motion are fitted to what these facts make of the episodes.
+        state=Scaling.fit(state_angles, lambda: states),
+        motion=_NOTHING,
     )
 
     def targets() -> Iterator[np.ndarray]:
@@ -146,3 +147,18 @@ def gather_robot(schema: RobotSchema, action_names: list[str], samples: Sequence
     absolute = [lowest if x is None else None for lowest, x in zip(action_angles, schema.relative, strict=True)]
     motion = Scaling.fit([None] * len(state_angles) * (robot.history - 1), motions)
     return replace(robot, actions=Scaling.fit(absolute, targets), motion=motion)
+
+
+def _angles(
+    schema: RobotSchema, action_names: list[str], actions: list[np.ndarray], states: list[np.ndarray]
+) -> tuple[list[float | None], list[float | None]]:
+    of_actions, of_state = (
+        find_angles(values) if schema.angles is None else [name in schema.angles for name in names]
+        for names, values in ((action_names, actions), (schema.state_names, states))
+    )
+    for ours, theirs in enumerate(schema.relative):  # One of a pair may never have been seen to wrap.
+        if theirs is not None:
+            of_actions[ours] = of_state[theirs] = of_actions[ours] or of_state[theirs]
+    if found := dict.fromkeys(compress(action_names + schema.state_names, of_actions + of_state)):
+        log.info("These values are taken for angles that wrap: %s.", ", ".join(found))
+    return turns_of(actions, action_names, of_actions), turns_of(states, schema.state_names, of_state)

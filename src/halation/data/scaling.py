@@ -6,8 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from halation.errors import HalationError
+
 _LEAST_SPREAD = 1e-6
 _TURN = 2 * math.pi
+_WIDEST_GAP, _ROUNDING = 0.2, 1e-3  # radians
 
 Angles = Sequence[float | None]  # for each value that is an angle in radians, the lowest that it is recorded as
 
@@ -59,16 +62,32 @@ def difference(values: np.ndarray, origin: np.ndarray, angles: Angles) -> np.nda
     return wrapped(values - origin, [None if lowest is None else -math.pi for lowest in angles])
 
 
-def find_angles(episodes: Sequence[np.ndarray], stated: Sequence[bool] | None) -> list[float | None]:
-    """Unless `stated`, an angle keeps within one turn, and leaps from end to end of it more often than half way."""
-    low, high = np.min([x.min(0) for x in episodes], axis=0), np.max([x.max(0) for x in episodes], axis=0)
-    lowest = np.where((low > -1e-3) & (high > math.pi + 1e-3), 0, -math.pi)
-    if stated is None:
-        leaps, others = np.zeros((2, len(low)), int)
-        for turns in (abs(np.diff(episode, axis=0)) / _TURN for episode in episodes):
-            leaps, others = leaps + (turns > 0.9).sum(0), others + ((turns > 0.25) & (turns < 0.75)).sum(0)
-        stated = ((low > lowest - 1e-3) & (high < lowest + _TURN + 1e-3) & (leaps > others)).tolist()
-    return [each if is_angle else None for each, is_angle in zip(lowest.tolist(), stated, strict=True)]
+def find_angles(episodes: Sequence[np.ndarray]) -> list[bool]:
+    """An angle spans nearly one turn, and leaps from end to end of it more often than half way."""
+    (low, high), (leaps, others) = _bounds(episodes), np.zeros((2, episodes[0].shape[1]), int)
+    for turns in (abs(np.diff(episode, axis=0)) / _TURN for episode in episodes):
+        leaps, others = leaps + (turns > 0.9).sum(0), others + ((turns > 0.25) & (turns < 0.75)).sum(0)
+    return ((high - low > _TURN - _WIDEST_GAP) & (high - low < _TURN + _ROUNDING) & (leaps > others)).tolist()
+
+
+def turns_of(episodes: Sequence[np.ndarray], names: Sequence[str], is_angle: Sequence[bool]) -> list[float | None]:
+    """Return the lowest value of the turn that holds each angle: minus pi or 0 if that fits."""
+
+    def turn(name: str, low: float, high: float) -> float:
+        if high - low > _TURN + _ROUNDING:
+            raise HalationError(
+                f"{name} is taken for an angle, but runs from {low:.4g} to {high:.4g}, which is more than one turn in "
+                "radians; list in data.robot.angles only the values that wrap, and count no other from one"
+            )
+        candidates = (-math.pi, 0.0, (low + high) / 2 - math.pi)
+        return next(x for x in candidates if x - _ROUNDING <= low and high <= x + _TURN + _ROUNDING)
+
+    values = zip(names, *(each.tolist() for each in _bounds(episodes)), strict=True)
+    return [turn(*value) if wraps else None for value, wraps in zip(values, is_angle, strict=True)]
+
+
+def _bounds(episodes: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    return np.min([x.min(0) for x in episodes], axis=0), np.max([x.max(0) for x in episodes], axis=0)
 
 
 def _places(angles: Angles) -> list[int]:

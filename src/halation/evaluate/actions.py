@@ -8,7 +8,7 @@ import numpy as np
 
 from halation.data.records import Episode
 from halation.data.samples import Sample, View
-from halation.data.scaling import difference, find_angles, varies
+from halation.data.scaling import difference, find_angles, turns_of, varies
 from halation.errors import HalationError
 from halation.evaluate.subject import Subject
 from halation.run.policy import Policy
@@ -26,7 +26,9 @@ def action_errors(subject: Subject, policy: Policy, most: int) -> dict[str, Any]
     """
     samples = subject.dataset.samples
     trained = [_episode(x).actions for x in map(samples.__getitem__, subject.order.training) if x.action_steps]
-    angles = policy.robot.action_angles if policy.facts.robot else find_angles(trained, None)
+    angles = policy.robot.action_angles
+    if not policy.facts.robot:
+        angles = turns_of(trained, policy.facts.action_names, find_angles(trained))
     taken = np.concatenate(trained).astype(np.float64)
     mean = np.where([each is None for each in angles], taken.mean(0), np.angle(np.exp(1j * taken).mean(0)))
     spread = np.sqrt(np.square(difference(taken, mean, angles)).mean(0))

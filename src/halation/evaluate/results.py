@@ -45,7 +45,9 @@ def evaluate(
     """The results are also kept as the run's `eval.json`. Without `features` or `motion`, no picture is generated."""
     if not subject.config.model.data_needs().future:
         _refuse_guidance(sampling)
-        features, motion = None, False
+        if subject.reals is not subject.dataset:
+            raise HalationError("this run makes no video to compare with other data; leave out --reference")
+        features, motion, sampling = None, False, Sampling(1, sampling.num_steps or NUM_STEPS, sampling.seed)
     has_video = bool((subject.reals.columns["frames"] > 1).any())
     if motion and not features and not has_video:
         raise HalationError("the data has no video, so --no-dinov2 leaves no distance to measure; use --no-frechet")
@@ -97,13 +99,17 @@ def _refuse_guidance(sampling: Sampling) -> None:
 
 def _policy(model: Denoiser, saved: Saved, sampling: Sampling, trial: Trial | None) -> Policy:
     actions_per_chunk = trial.actions_per_chunk if trial else None
-    return Policy.of_run(model, saved, sampling.num_steps or NUM_STEPS, actions_per_chunk, sampling.seed)
+    return Policy(model, saved, sampling.num_steps or NUM_STEPS, actions_per_chunk, sampling.seed)
 
 
 def _acting(subject: Subject, model: Denoiser, num: int, sampling: Sampling, trial: Trial | None) -> dict[str, Any]:
     if not (trial or (isinstance(model, ActingModel) and model.is_policy)):
         return {}
     policy = _policy(model, subject.saved, sampling, trial)
+    if trial and not policy.facts.robot and (schema := subject.dataset.robot):  # The data knows what the run does not.
+        texts = {text for x in subject.dataset.samples if x.action_steps for text in x.record.captions or [""]}
+        instruction = texts.pop() if len(texts) == 1 else None
+        policy.robot = replace(policy.robot, cameras=[(schema.cameras[0], None)], instruction=instruction)
     played = success_rate(policy, trial, sampling.seed, subject.saved.path / "episodes") if trial else {}
     return {"policy_steps": policy.num_steps} | action_errors(subject, policy, num) | played
 

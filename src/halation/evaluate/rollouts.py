@@ -2,8 +2,9 @@
 
 import logging
 import math
+import sys
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, redirect_stdout
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -12,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from halation.data.observations import TASK, flattened, pictures_in
+from halation import files
+from halation.data.observations import TASK, by_feature, pictures_in
 from halation.errors import HalationError, first_line, require_extra
 from halation.media import write_mp4
 from halation.run.importing import search_working_directory
@@ -22,7 +24,6 @@ from halation.terminal import progress
 FIRST_SEED = 1_000_000  # Demonstrations are usually recorded on seeds from 0 up.
 
 _SUCCESS_KEYS = ("is_success", "success")
-_LEROBOT_NAMES = {"pixels": "observation.image", "agent_pos": "observation.state"}
 _VIDEOS, _VIDEO_HEIGHT = 3, 128
 _CONFIDENCE = 0.95
 _MAX_STEPS = 1000
@@ -40,38 +41,55 @@ class Trial:
     renames: Mapping[str, str] = field(default_factory=dict)
 
 
-def _open_env(name: str) -> Any:
+def _open_env(trial: Trial) -> Any:
     require_extra("gymnasium", "robot")
     import gymnasium
 
     search_working_directory()
     try:
-        return gymnasium.make(name)
-    except (gymnasium.error.Error, ImportError, ValueError) as error:
+        return gymnasium.make(trial.env, max_episode_steps=trial.max_steps)
+    except (gymnasium.error.Error, ImportError, TypeError, ValueError) as error:
         raise HalationError(
-            f"--env: cannot make {name}: {first_line(error)}\nIf a module registers it, write --env module:ID."
+            f"--env: cannot make {trial.env}: {first_line(error)}\nIf a module registers it, write --env module:ID."
         ) from error
 
 
 def success_rate(policy: Policy, trial: Trial, seed: int, videos: Path | None) -> dict[str, Any]:
     """Episode k is reset with the seed `FIRST_SEED + seed + k`. The first few are kept as the cameras showed them."""
-    first, successes, written = FIRST_SEED + seed, [], []
-    with closing(_open_env(trial.env)) as env, progress("Episodes", trial.episodes) as advance:
+    policy.rename(trial.renames)
+    first, verdicts, clips = FIRST_SEED + seed, [], [list[np.ndarray]() for _ in range(_VIDEOS if videos else 0)]
+    # Simulators print, and standard output may have to hold JSON alone.
+    with (
+        redirect_stdout(sys.stderr),
+        closing(_open_env(trial)) as env,
+        progress("Episodes", trial.episodes) as advance,
+    ):
+        if env.action_space.shape != (made := (len(policy.facts.action_names),)) or not hasattr(
+            env.action_space, "low"
+        ):
+            raise HalationError(f"{trial.env} takes actions from {env.action_space}; the policy needs a Box of {made}")
+        limit = env.spec.max_episode_steps or _MAX_STEPS
         for number in range(trial.episodes):
-            frames: list[np.ndarray] | None = [] if videos and number < _VIDEOS else None
-            successes.append(_episode(env, policy, trial, first + number, frames))
-            if videos and frames:
-                written += _kept(videos / f"episode_{number}.mp4", np.concatenate(frames), policy.facts.action_fps)
+            frames = clips[number] if number < len(clips) else None
+            verdicts.append(_episode(env, policy, trial, first + number, limit, frames))
             advance()
+    if set(verdicts) == {None}:
+        raise HalationError(
+            f"in {trial.episodes} episodes, {trial.env} never says whether it succeeded; put is_success into the "
+            "info of its steps"
+        )
+    successes = list(map(bool, verdicts))
     return {
         "env": trial.env,
         "episodes": trial.episodes,
         "first_seed": first,
+        "max_steps": limit,
         "actions_per_chunk": policy.actions_per_chunk,
+        "prompt": trial.prompt,
         "success_rate": sum(successes) / trial.episodes,
         "success_interval": wilson_interval(sum(successes), trial.episodes),
         "successes": successes,
-        "videos": written,
+        "videos": _write_videos(videos, clips, policy.facts.action_fps) if videos else [],
     }
 
 
@@ -82,46 +100,39 @@ def wilson_interval(successes: int, trials: int) -> list[float]:
     return [min(max((centre + sign * reach) / (trials + z**2), 0), 1) for sign in (-1, 1)]
 
 
-def _episode(env: Any, policy: Policy, trial: Trial, seed: int, frames: list[np.ndarray] | None) -> bool:
-    """Return whether it succeeded, which ends it. `frames` gains what the policy was shown."""
-    limit = trial.max_steps or (env.spec and env.spec.max_episode_steps) or _MAX_STEPS
-    if (wanted := env.action_space.shape) != (made := (len(policy.facts.action_names),)):
-        raise HalationError(f"{trial.env} takes actions of the shape {wanted}, and the policy's have {made}")
+def _episode(
+    env: Any, policy: Policy, trial: Trial, seed: int, limit: int, frames: list[np.ndarray] | None
+) -> bool | None:
+    """Return whether it succeeded, which ends it, or None if it never said. `frames` gains what the policy saw."""
     policy.reset()
-    (seen, _), verdicts, is_over = env.reset(seed=seed), [], False
+    (seen, _), space, verdicts, is_over = env.reset(seed=seed), env.action_space, list[bool](), False
     for step in count(1):
-        observation = _named(seen, trial)
         try:
+            observation = by_feature(seen, policy.robot, trial.renames)
             if frames is not None:
                 frames.append(pictures_in(observation, policy.robot))
             if is_over:
                 break
-            action = policy.select_action(observation)
+            action = policy.select_action(seen if trial.prompt is None else {**seen, TASK: trial.prompt})
         except HalationError as error:
             remedy = "--rename gives a key of the environment another name, and --prompt gives an instruction"
             raise HalationError(f"{trial.env}, with the seed {seed}: {error}\n{remedy}.") from error
-        seen, _, terminated, truncated, info = env.step(action)
+        seen, _, terminated, truncated, info = env.step(action.clip(space.low, space.high).astype(space.dtype))
         verdicts = [bool(info[key]) for key in _SUCCESS_KEYS if key in info] or verdicts
         is_over = any(verdicts) or terminated or truncated or step == limit
-    if not verdicts:
-        raise HalationError(f"{trial.env} never says whether it succeeded; put is_success into the info of its steps")
-    return any(verdicts)
+    return any(verdicts) if verdicts else None
 
 
-def _named(observation: Any, trial: Trial) -> dict[str, Any]:
-    """LeRobot's own environments have other names for their cameras and their state than its datasets."""
-    if not isinstance(observation, Mapping):
-        raise HalationError(f"{trial.env} must observe a dict of the dataset's features; wrap it so that it does")
-    named = flattened(observation, trial.renames)
-    usual = {_LEROBOT_NAMES.get(key, key.replace("pixels.", "observation.images.")): x for key, x in named.items()}
-    return usual | named | ({} if trial.prompt is None else {TASK: trial.prompt})
-
-
-def _kept(path: Path, frames: np.ndarray, fps: float) -> list[str]:
-    zoom = math.ceil(_VIDEO_HEIGHT / frames.shape[1])
+def _write_videos(folder: Path, clips: list[list[np.ndarray]], fps: float) -> list[str]:
+    written = []
     try:
-        write_mp4(path, frames.repeat(zoom, 1).repeat(zoom, 2), fps)
+        for number, frames in enumerate(clips):
+            with files.writing(path := folder / f"episode_{number}.mp4"):
+                path.unlink(missing_ok=True)  # It is of an earlier checkpoint.
+            if frames:
+                zoom = math.ceil(_VIDEO_HEIGHT / frames[0].shape[1])
+                write_mp4(path, np.concatenate(frames).repeat(zoom, 1).repeat(zoom, 2), fps)
+                written.append(str(path))
     except HalationError as error:  # Someone else's run can be measured too.
-        log.warning("A video is not kept: %s", error)
-        return []
-    return [str(path)]
+        log.warning("The videos are not kept: %s", error)
+    return written

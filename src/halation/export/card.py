@@ -6,12 +6,12 @@ from pathlib import Path
 import yaml
 
 from halation.models.config import adapters_of
-from halation.models.exporter import HEADS_FILE, DiffusersLoader, Exporter
+from halation.models.exporter import FOLDER, HEADS_FILE, DiffusersLoader, Exporter
 from halation.pretrained.pipeline import Pipeline
 from halation.run.config import Config
 from halation.run.export_record import ExportRecord
 
-_FOLDER = '"path/to/this/folder"'
+_FOLDER = f'"{FOLDER}"'
 _DTYPE = "dtype=torch.bfloat16"
 _OTHER_WEIGHTS = (
     "The Python below puts the adapter on the variant's published weights. If the run's own files held other weights, "
@@ -39,7 +39,7 @@ def write_card(exporter: Exporter, config: Config, record: ExportRecord, notes: 
         *exporter.notes(),
         *([_OTHER_WEIGHTS] if has_files and record.adapter else []),
         "## Use",
-        f"```sh\nhalation sample path/to/this/folder --out samples {exporter.sample_options()}\n```",
+        "```sh\n" + "\n".join(exporter.commands()) + "\n```",
         *(["```python\n" + "\n".join(code) + "\n```"] if code else []),
     ]
     (folder / "README.md").write_text("\n\n".join(paragraphs) + "\n", encoding="utf-8", errors="backslashreplace")

@@ -38,7 +38,11 @@ def _check_unused(out: Path) -> None:
 def _with_every_camera(data: Path, framing: Framing) -> Dataset:
     first = open_any(data, framing)
     for camera in Meta(data, Listing("LeRobot")).cameras_on_disk()[1:] if is_lerobot(data) else ():
-        other = open_any(data, framing, camera)
+        try:
+            other = open_any(data, framing, camera)
+        except HalationError as error:
+            log.warning("Skipping the camera %s: %s", camera, error)
+            continue
         first.found, first.skipped = [*first.found, *other.found], first.skipped + other.skipped
     return first
 

@@ -23,6 +23,7 @@ from halation.parallel.sharding import take_rows
 from halation.pretrained.stored import StoredWeights
 
 ADAPTER_FILE = "pytorch_lora_weights.safetensors"
+FOLDER = "path/to/this/folder"  # in a model card
 HEADS_FILE = "heads.safetensors"  # what a LoRA run trained whole
 INSIDE = "./"  # opens a path from the export's own folder
 
@@ -93,6 +94,10 @@ class Exporter:
         """Return paragraphs for the model card."""
         classes = "A class id is a place in `data.class_names` of `halation.json`. "
         return [classes * (self.model.config.data_needs().condition == "classes") + "diffusers can load only `vae/`."]
+
+    def commands(self) -> list[str]:
+        """Return those that the model card shows."""
+        return [f"halation sample {FOLDER} --out samples {self.sample_options()}"]
 
     def sample_options(self) -> str:
         """Return those of `halation sample` for the model card."""

@@ -1,6 +1,7 @@
 """What a model that takes text can be asked for: each task, what it is given, and the clip that it makes."""
 
 import math
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ class Task(NamedTuple):
         return self.given_frames != "alone"
 
 
+ACTIONS_ONLY = "actions_only"
 TASKS = {
     "text_to_image": Task("none", "none"),
     "text_to_video": Task("none", "none"),
@@ -31,7 +33,7 @@ TASKS = {
     "forward_dynamics": Task("first", "given"),
     "inverse_dynamics": Task("all", "generated"),
     "policy": Task("first", "generated"),
-    "actions_only": Task("alone", "generated"),
+    ACTIONS_ONLY: Task("alone", "generated"),
 }
 
 
@@ -65,6 +67,12 @@ def check_limits(size: Size | None, frames: int | None, fps: float | None, most_
     if fps is not None and not fps > 0:
         raise HalationError(f"a clip needs a frame rate above 0 (--fps), not {fps}")
     check_range("the frame rate (--fps)", fps, _MIN_FPS, MAX_FPS)
+
+
+def facts_for(task: str, facts: DataFacts) -> DataFacts:
+    """A task with actions has the robot's clip, even if other video is more common in the data."""
+    robot = facts.robot if TASKS[task].actions != "none" else None
+    return replace(facts, size=robot.tiled_size, frames=robot.frames, fps=robot.fps) if robot else facts
 
 
 def history_of(task: str, facts: DataFacts) -> int:
@@ -108,6 +116,7 @@ def resolve_clip(
     task: str, size: Size | None, frames: int | None, fps: float | None, pixels: Tensor | None, facts: DataFacts
 ) -> tuple[Size, int, float]:
     """Size, frames and frame rate: as asked, else those of `pixels`, else the data's."""
+    facts = facts_for(task, facts)
     check_limits(size, frames, None if task == "text_to_image" else fps)
     given = None if pixels is None else Size(pixels.shape[3], pixels.shape[2])
     size = Size(*(size or given or facts.size))

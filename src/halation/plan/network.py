@@ -213,9 +213,10 @@ class Network:
             batch.setdefault("starts", []).append(sample.start_s(view))
             if (actions := sample.read_actions(view)) is not None:
                 batch["actions"][place] = torch.tensor(actions)
-            batch.setdefault("extras", {}).setdefault(ROBOT_STATE, []).append(torch.tensor(sample.read_state(view)))
             if sound and sample.has_sound:
                 batch["sounds"][place] = torch.zeros(sound.channels, round(sample.frames / sample.fps * sound.rate))
+        if (robot := self.model.facts.robot) and robot.state_columns:
+            batch["extras"] = {ROBOT_STATE: [torch.tensor(x.read_state(x.view(seed))) for x, seed, _ in pack]}
         with Trace():
             return batch, stacked([tokenizer.empty_latents(1, each.size, each.frames)[0] for each in samples])
 

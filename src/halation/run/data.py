@@ -65,7 +65,7 @@ def _chunking(config: Config) -> Chunking | None:
         raise HalationError(f"data.robot.{robot.chunk_keys[0]} is for a model that learns actions; remove it")
     if not (needs.policy or (needs.chunks and robot.actions and (robot.chunk_keys or len(robot.cameras) > 1))):
         return None
-    for frames in (source.frames or data.frames for source in data.listed if is_lerobot(Path(source.path))):
+    for frames in (source.frames or data.frames for source in data.listed if _may_be_robot(Path(source.path))):
         if frames <= robot.history:
             raise HalationError(
                 f"data.frames is {frames}, which leaves no action after data.robot.history, {robot.history}; "
@@ -74,6 +74,10 @@ def _chunking(config: Config) -> Chunking | None:
     if data.windows not in (DEFAULT_WINDOWS, None) and len(data.listed) == 1:
         raise HalationError("a policy's windows start at every data.robot.stride frames; remove data.windows")
     return Chunking(robot.history, robot.stride, needs.future)
+
+
+def _may_be_robot(path: Path) -> bool:
+    return is_lerobot(path) or not path.exists()  # A plan needs no data.
 
 
 def _check_sizes(config: Config, tokenizer: WanTokenizer, texts: list[str], key: str) -> int:

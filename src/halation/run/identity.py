@@ -33,6 +33,7 @@ def run_identity(config: Config, tokenizer: WanTokenizer, dataset: Dataset, orde
         TOKENIZER_KEY: tokenizer.fingerprint,
         **{f"data.{name}": value for name, value in data.items()},
         "data.robot": _robot_identity(config.data.robot),
+        **_robot_features(dataset),
         HELD_OUT_KEY: len(order.held_out),
         CLASSES_KEY: dataset.class_names,
         **data_identity(dataset),
@@ -42,6 +43,13 @@ def run_identity(config: Config, tokenizer: WanTokenizer, dataset: Dataset, orde
 def _robot_identity(robot: RobotConfig) -> dict[str, Any]:
     """The data's fingerprint covers a lone camera and the actions."""
     return robot.model_dump(include={*robot.chunk_keys, *["cameras"] * (len(robot.cameras) > 1)})
+
+
+def _robot_features(dataset: Dataset) -> dict[str, Any]:
+    """A policy keeps the names and the scale of its first data, whatever changes are allowed."""
+    if not (dataset.robot and dataset.sources[0].framing.chunking):
+        return {}
+    return {"data.robot (features)": dataset.robot.cameras + dataset.robot.state_names}
 
 
 def text_identity(model: Denoiser) -> dict[str, Any]:

@@ -50,7 +50,9 @@ class TrainedModel:
         clips = []
         for _, made in self.samples(prompt, **options):
             if made.pixels is None:
-                raise HalationError(f"{options['task']} makes actions alone; get them from samples(), not generate()")
+                raise HalationError(
+                    f"{options.get('task', 'this run')} makes actions alone; get them from samples(), not generate()"
+                )
             clips.append(to_frames(made.pixels))
             del made  # The next one needs the device's memory.
         return np.stack(clips)
@@ -69,7 +71,7 @@ class TrainedModel:
     def policy(self, num_steps: int = NUM_STEPS, actions_per_chunk: int | None = None, seed: int = 0) -> Policy:
         """The robot runs `actions_per_chunk` actions before the policy looks again, or by default a whole chunk."""
         options: dict[str, Any] = {"num_steps": num_steps, "actions_per_chunk": actions_per_chunk, "seed": seed}
-        return self._answer(SampleOptions(), partial(Policy.of_run, **options))
+        return self._answer(SampleOptions(), partial(Policy, **options))
 
     def _answer(self, asked: SampleOptions, begin: Callable[[Denoiser, Saved], Answer]) -> Answer:
         saved = self._saved if asked.step in (None, self.step) else self._open_step(asked.step)

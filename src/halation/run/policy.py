@@ -3,11 +3,19 @@
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Self
+from numbers import Integral
 
 import numpy as np
 
-from halation.data.observations import Observation, instruction_in, pictures_in, state_in
+from halation.data.observations import (
+    TASK,
+    Observation,
+    by_feature,
+    check_renames,
+    instruction_in,
+    pictures_in,
+    state_in,
+)
 from halation.errors import HalationError, check_range, check_sampler
 from halation.models import Denoiser
 from halation.models.acting import ActingModel, robot_of
@@ -19,28 +27,31 @@ NUM_STEPS = 4
 class Policy:
     """Every chunk starts from the noise of `seed`, so it depends on nothing but what the policy is shown."""
 
-    def __init__(
-        self, model: Denoiser, num_steps: int, actions_per_chunk: int | None, seed: int, camera: str | None = None
-    ) -> None:
-        """`camera` names that of a run on whole windows, whose facts do not."""
+    def __init__(self, model: Denoiser, saved: Saved, num_steps: int, actions_per_chunk: int | None, seed: int) -> None:
+        for name, value in {"num_steps": num_steps, "actions_per_chunk": actions_per_chunk or 0, "seed": seed}.items():
+            if not isinstance(value, Integral):
+                raise HalationError(f"{name} must be a whole number, not {value!r}")
         check_sampler(num_steps, None, seed)
         if not (isinstance(model, ActingModel) and model.is_policy):
             raise HalationError(
                 "this model chooses no actions; a policy is an OmniMoT that was trained on a robot's data, with policy "
                 "or actions_only among model.tasks"
             )
-        robot = robot_of(model.facts)
+        robot, data = robot_of(model.facts), saved.config.data
         check_range("actions_per_chunk", actions_per_chunk, 1, robot.chunk)
-        self.robot = replace(robot, cameras=[(camera, None)]) if camera and not model.facts.robot else robot
-        self.facts, self.num_steps, self.seed = model.facts, num_steps, seed
+        if not model.facts.robot and data.robot.named_cameras:  # Only the config of a run on whole windows names it.
+            robot = replace(robot, cameras=[(data.robot.named_cameras[0], None)])
+        self.robot, self.facts, self.num_steps, self.seed = robot, model.facts, num_steps, seed
         self._model, self.actions_per_chunk = model, actions_per_chunk or robot.chunk
+        self._prefix, self._renames = data.caption_prefix or "", dict[str, str]()
         self._last: np.ndarray | None = None
         self._queue: deque[np.ndarray] = deque()
         self._seen: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=robot.lags[0] + 1)
 
-    @classmethod
-    def of_run(cls, model: Denoiser, saved: Saved, num_steps: int, actions_per_chunk: int | None, seed: int) -> Self:
-        return cls(model, num_steps, actions_per_chunk, seed, next(iter(saved.config.data.robot.named_cameras), None))
+    def rename(self, renames: Mapping[str, str]) -> None:
+        """Read these keys of an observation as those features."""
+        check_renames(renames, self.robot)
+        self._renames = dict(renames)
 
     def reset(self) -> None:
         """Forget the actions that are left, and the history. Call it before each episode."""
@@ -70,9 +81,9 @@ class Policy:
         return actions
 
     def _read(self, observation: Observation, count: int, known: Observation) -> tuple[str, np.ndarray, np.ndarray]:
-        if not isinstance(observation, Mapping):
-            raise HalationError(f"an observation maps feature names to arrays; it is no {type(observation).__name__}")
-        pictures = pictures_in(observation, self.robot, count)
-        states = state_in({**known, **observation}, self.robot, count)
-        # A run on whole windows has not kept its instructions.
-        return instruction_in(observation, self.robot.instruction if self.facts.robot else ""), pictures, states
+        robot, named = self.robot, {**known, **by_feature(observation, self.robot, self._renames)}
+        pictures, states, default = pictures_in(named, robot, count), state_in(named, robot, count), robot.instruction
+        if default is None and not self.facts.robot and TASK not in named:
+            self._model.warn_once(f"The run has not kept its instruction, so without {TASK} it gets an empty one.")
+            default = ""
+        return instruction_in(named, default, self._prefix), pictures, states

@@ -23,7 +23,7 @@ from halation.media import read_clip
 from halation.models import ClassConditionedModel, Denoiser, TextConditionedModel
 from halation.models.causal.model import BlockCausalModel
 from halation.models.causal.stream import BlockStream, Prompts
-from halation.models.tasks import TASKS, check_limits, history_of
+from halation.models.tasks import ACTIONS_ONLY, TASKS, check_limits, facts_for, history_of
 from halation.models.text_conditioned import Generated
 from halation.run.saved import Saved
 from halation.terminal import progress
@@ -174,7 +174,8 @@ def _text_arguments(
     """Return the task, and the keywords of `generate`."""
     if not has_prompt and model.needs_prompt:
         raise HalationError('this model makes video and pictures from text; add --prompt "..."')
-    task, size = _task(asked, model), asked.parsed_size or model.facts.size
+    task = _task(asked, model)
+    size = asked.parsed_size or facts_for(task, model.facts).size
     pixels = _read_pixels(asked, task, size, model) if asked.input else None
     return task, {
         **sampler,
@@ -205,7 +206,7 @@ def _task(asked: SampleOptions, model: TextConditionedModel) -> str:
 
 def _implied_task(asked: SampleOptions, model: TextConditionedModel) -> str:
     if not model.config.data_needs().future:
-        return "actions_only"
+        return ACTIONS_ONLY
     if asked.actions:
         return "forward_dynamics"
     if asked.last_frame:
@@ -220,9 +221,9 @@ def _implied_task(asked: SampleOptions, model: TextConditionedModel) -> str:
 
 
 def _read_pixels(asked: SampleOptions, task: str, size: Size, model: Denoiser) -> Tensor:
-    is_whole = task == "inverse_dynamics"
-    frames = check_frames(asked.frames or model.facts.frames) if is_whole else history_of(task, model.facts)
-    fps, source = asked.fps or model.facts.fps or None, Path(cast(PathLike, asked.input))
+    is_whole, facts = task == "inverse_dynamics", facts_for(task, model.facts)
+    frames = check_frames(asked.frames or facts.frames) if is_whole else history_of(task, facts)
+    fps, source = asked.fps or facts.fps or None, Path(cast(PathLike, asked.input))
     clip = read_clip(source.expanduser(), fps, max_frames=frames, size=size)
     if is_whole and asked.frames and len(clip) < frames:
         rate = f" at {fps:g} a second" if fps else ""

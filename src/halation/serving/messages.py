@@ -10,7 +10,7 @@ import numpy as np
 
 from halation.errors import HalationError, first_line
 
-_MAX_CONTAINERS = _MAX_ITEMS = 1024  # An empty list takes one byte to send, and sixty to hold.
+_MAX_CONTAINERS, _MAX_ITEMS, _MAX_KEYS = 1024, 16384, 256  # An empty list takes one byte to send, and sixty to hold.
 _PLAIN_DTYPE = re.compile(r"[<>|=]?[biufSU]\d{1,9}")
 
 
@@ -33,7 +33,12 @@ def unpack(message: bytes | str) -> dict[Any, Any]:
 
     try:
         content = msgpack.unpackb(
-            message, object_hook=counted, list_hook=counted, max_array_len=_MAX_ITEMS, max_map_len=_MAX_ITEMS
+            message,
+            object_hook=counted,
+            list_hook=counted,
+            max_array_len=_MAX_ITEMS,
+            max_map_len=_MAX_KEYS,
+            strict_map_key=False,
         )
     except HalationError:
         raise

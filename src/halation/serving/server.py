@@ -11,7 +11,6 @@ from typing import Any
 from websockets.asyncio.server import ServerConnection, serve
 from websockets.exceptions import ConnectionClosedError, ConnectionClosedOK
 
-from halation.data.observations import TASK, flattened
 from halation.errors import HalationError, first_line
 from halation.limits import MAX_MESSAGE_BYTES
 from halation.run.policy import Policy
@@ -22,13 +21,14 @@ log = logging.getLogger(__name__)
 
 def serve_policy(policy: Policy, host: str, port: int, renames: Mapping[str, str]) -> None:
     """Answer requests one at a time, until the process is interrupted."""
+    policy.rename(renames)
     with ThreadPoolExecutor(1) as worker, suppress(KeyboardInterrupt):
-        asyncio.run(_Server(policy, renames, worker).run(host, port))
+        asyncio.run(_Server(policy, worker).run(host, port))
 
 
 class _Server:
-    def __init__(self, policy: Policy, renames: Mapping[str, str], worker: ThreadPoolExecutor) -> None:
-        self._policy, self._renames, self._worker = policy, {"prompt": TASK, **renames}, worker
+    def __init__(self, policy: Policy, worker: ThreadPoolExecutor) -> None:
+        self._policy, self._worker = policy, worker
 
     async def run(self, host: str, port: int) -> None:
         try:
@@ -39,6 +39,10 @@ class _Server:
         except OSError as error:
             raise HalationError(f"cannot listen on {host}, port {port}: {error.strerror or error}") from error
         async with server:
+            robot = self._policy.robot
+            needed = ", ".join(name or "one picture" for name, _ in (*robot.cameras, *robot.state_columns))
+            steps = f", each of {robot.history} steps with the oldest first" * (robot.history > 1)
+            log.info("A request holds %s%s.", needed, steps)
             for address, bound, *_ in (each.getsockname() for each in server.sockets):
                 if not ipaddress.ip_address(address).is_loopback:
                     log.warning("The server checks no key, so whoever can reach %s can use the policy.", address)
@@ -59,7 +63,7 @@ class _Server:
     def _answer(self, name: str, request: bytes | str) -> bytes | str:
         """A client raises a text message as an error, and may go on with the same connection."""
         try:
-            return pack({"actions": self._policy.predict_action_chunk(flattened(unpack(request), self._renames))})
+            return pack({"actions": self._policy.predict_action_chunk(unpack(request))})
         except Exception as error:  # No request may end the server, and its sender must learn the cause.
             cause = str(error) if isinstance(error, HalationError) else f"{type(error).__name__}: {first_line(error)}"
             log.warning("Refused a request from %s: %s", name, cause)

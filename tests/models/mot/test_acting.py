@@ -99,6 +99,17 @@ def test_what_lies_past_the_end_is_noised_but_does_not_count(policy, dataset, ta
     assert counts == [[False] * 4 + ([True] * 2 + [False] * 2)[:future], [False] * 2 + [True] * 4 + [False] * 4]
 
 
+@pytest.mark.parametrize("task", ["text_to_video", "image_to_video", "forward_dynamics"])
+def test_no_task_learns_the_frozen_frames_after_an_episode(policy, dataset, task):
+    model, (batch, latents) = policy({task: 1}), inputs(dataset, [3])
+    assert model.prepare(batch, latents, model.rng(batch, latents)).counted["vision"].any(1).tolist()[4:] == [
+        1,
+        1,
+        0,
+        0,
+    ]
+
+
 def test_actions_alone_see_the_state_and_the_history_but_no_later_frame(policy, dataset):
     model = policy(ALONE).eval()
 

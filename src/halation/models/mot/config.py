@@ -14,14 +14,13 @@ from halation.models.config import DataNeeds, FineTuneConfig
 from halation.models.denoiser import Denoiser
 from halation.models.exporter import Exporter
 from halation.models.mot.language_model import LanguageModel
-from halation.models.tasks import TASKS
+from halation.models.tasks import ACTIONS_ONLY, TASKS
 from halation.pretrained.identity import base_identity
 from halation.sections import Factor, Section, suggest
 from halation.terminal import is_first_rank
 from halation.tokenizer import WanTokenizer
 
 DEFAULT_MIX = {"text_to_video": 2, "image_to_video": 1, "forward_dynamics": 2, "inverse_dynamics": 2, "policy": 3}
-ACTIONS_ONLY = "actions_only"
 TIER_SHIFTS = {"256": 3.0, "480": 5.0, "720": 10.0}
 
 log = logging.getLogger(__name__)

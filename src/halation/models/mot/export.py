@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from halation.models.exporter import ADAPTER_FILE, HEADS_FILE, INSIDE, DiffusersLoader, PipelineExporter
+from halation.models.exporter import ADAPTER_FILE, FOLDER, HEADS_FILE, INSIDE, DiffusersLoader, PipelineExporter
 from halation.models.lora import plain_name
 from halation.models.mot.config import PRESETS
 from halation.models.mot.language_model import LanguageModel
@@ -25,6 +25,8 @@ from halation.pretrained.writing import copy_component, write_json
 
 _PIPELINE, _TRANSFORMER = "Cosmos3OmniPipeline", "Cosmos3OmniTransformer"
 _SIGMA, _FPS, _LATENTS, _STEPS = 0.6, 10.0, (2, 6, 8), 3  # The check's sample has so many steps of sound and action.
+_BY_STATISTICS = "normalised by `data.action_mean` and `data.action_std`"
+_BY_ROBOT = "after the robot's state, and both as the features that are described under `data.robot`"
 
 
 class MoTExporter(PipelineExporter):
@@ -88,7 +90,7 @@ class MoTExporter(PipelineExporter):
     def notes(self) -> list[str]:
         actions = (
             f"Actions use the projections of embodiment {self.model.config.embodiment}. The transformer takes and "
-            "gives them normalised by `data.action_mean` and `data.action_std` of `halation.json`."
+            f"gives them {_BY_ROBOT if self.model.facts.robot else _BY_STATISTICS} of `halation.json`."
         )
         guardrail = (
             "The code below turns off the base's safety checker, which its licence may require. To keep it, install "
@@ -99,7 +101,12 @@ class MoTExporter(PipelineExporter):
     def gaps(self) -> list[str]:
         is_log_mel = isinstance(self.model.encoder.sound, LogMel)
         sound = "diffusers cannot make the sound, because it has no log-mel tokenizer." * is_log_mel
-        return list(filter(None, (self._transformer_gap(), self._text_gap(), sound)))
+        acting = "diffusers cannot run the task `actions_only`." * self.model.config.data_needs().policy
+        return list(filter(None, (self._transformer_gap(), self._text_gap(), sound, acting)))
+
+    def commands(self) -> list[str]:
+        sampling = super().commands() if self.model.config.data_needs().future else []
+        return sampling + [f"halation serve {FOLDER}"] * self.model.is_policy
 
     def loader(self) -> DiffusersLoader | None:
         if self._transformer_gap():

@@ -19,7 +19,7 @@ from halation.models.acting import ActingModel
 from halation.models.flow import check_one_level
 from halation.models.lora import add_lora, with_adapters
 from halation.models.mot.architecture import choose_architecture
-from halation.models.mot.config import ACTIONS_ONLY, DEFAULT_MIX, MoTConfig
+from halation.models.mot.config import DEFAULT_MIX, MoTConfig
 from halation.models.mot.language_model import LanguageModel
 from halation.models.mot.network import OmniMoT, auxiliary_losses
 from halation.models.mot.pack import Pack, PackedSample
@@ -29,7 +29,7 @@ from halation.models.mot.text import Prompt
 from halation.models.mot.tokens import PATCH, patch_grid
 from halation.models.mot.weights import choose_trained, initial_weights
 from halation.models.sampler import sample as run_sampler
-from halation.models.tasks import TASKS, Task
+from halation.models.tasks import ACTIONS_ONLY, TASKS, Task
 from halation.models.text_conditioned import Generated, Generation, TextConditionedModel
 from halation.models.tokens import Inputs, Prediction, Tokens
 from halation.sections import suggest
@@ -186,12 +186,9 @@ class MoTModel(TextConditionedModel, ActingModel):
 
     def act(self, instruction: str, pictures: np.ndarray, state: np.ndarray, num_steps: int, seed: int) -> np.ndarray:
         """A model that was trained only with video denoises that too, but does not decode it."""
-        robot, is_alone = self.robot, self.config.data_needs().policy
         asked = self.resolve(
-            ACTIONS_ONLY if is_alone else "policy",
+            ACTIONS_ONLY if self.config.data_needs().policy else "policy",
             instruction,
-            frames=None if is_alone else robot.frames,
-            fps=None if is_alone else robot.fps,
             pixels=to_pixels(to_device(pictures, self.device)),
             state=torch.tensor(state) if state.size else None,
             num_steps=num_steps,
@@ -199,7 +196,10 @@ class MoTModel(TextConditionedModel, ActingModel):
             seed=seed,
         )
         with torch.no_grad():
-            return self._actions(run_sampler(self, *self._request(asked), asked.recipe), asked).numpy(force=True)
+            return self._only_actions(asked).numpy(force=True)
+
+    def _only_actions(self, asked: Generation) -> Tensor:
+        return self._actions(run_sampler(self, *self._request(asked), asked.recipe), asked)
 
     def _actions(self, made: Tokens, asked: Generation) -> Tensor:
         assert asked.actions is not None
@@ -213,8 +213,7 @@ class MoTModel(TextConditionedModel, ActingModel):
         if asked.recipe.cfg_scale != 1 and not (asked.recipe.negative_prompt or self.condition_dropout):
             self.warn_once("model.caption_dropout is 0, so the empty prompt is untrained; only a scale of 1 is sound.")
         if not task.has_video:
-            actions = self._actions(run_sampler(self, *self._request(asked), asked.recipe), asked)
-            return Generated(None, actions, None, asked.fps)
+            return Generated(None, self._only_actions(asked), None, asked.fps)
         latents, made = self._denoise(asked)
         return Generated(
             None if task.given_frames == "all" else self._decoded(latents, asked),

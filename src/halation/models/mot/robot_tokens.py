@@ -42,7 +42,6 @@ class RobotEncoder:
         if steps < len(taken):
             # Padding is noised like the rest, or the network could read the end of the episode from it.
             part = part._replace(counted=part.loss_mask & self._first(steps, len(taken)))
-            vision = vision._replace(counted=vision.loss_mask & self._within_episode(steps, shape))
         if self._facts.robot:
             part = self._after_state(part, states, task)
         if not task.has_video:
@@ -91,12 +90,14 @@ class RobotEncoder:
             None if actions.counted is None else F.pad(actions.counted, (0, 0, rows, 0)),
         )
 
-    def _within_episode(self, steps: int, shape: torch.Size) -> Tensor:
-        """A latent frame counts if the first of its frames was recorded."""
-        frames, rows, columns = patch_grid(*shape[1:])
+    def within_episode(self, vision: Part, shape: torch.Size, steps: int) -> Part:
+        """When only `steps` actions are left, a latent frame counts if the first of its frames was recorded."""
+        if not self._facts.robot or steps >= self.robot.chunk:
+            return vision
+        _, rows, columns = patch_grid(*shape[1:])
         later = math.floor((steps - 1) * self.robot.fps / self._facts.action_fps + 1e-9)
         recorded = self.seen_latents + math.ceil(later / TEMPORAL_FACTOR)
-        return self._first(recorded * rows * columns, frames * rows * columns)
+        return vision._replace(counted=vision.loss_mask & self._first(recorded * rows * columns, len(vision.values)))
 
     def _first(self, count: int, total: int) -> Tensor:
         return torch.arange(total, device=self._device)[:, None] < count

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from halation.data.batch import DataFacts
 from halation.errors import CaptionTooLong, HalationError
-from halation.models.mot.config import ACTIONS_ONLY, DEFAULT_MIX, MoTConfig
+from halation.models.mot.config import DEFAULT_MIX, MoTConfig
 from halation.models.mot.published import Published
 from halation.models.mot.robot_tokens import RobotEncoder
 from halation.models.mot.sound import CosmosAudio, LogMel, SoundTokenizer
 from halation.models.mot.text import ByteTokenizer, PretrainedTokenizer, Prompt
 from halation.models.mot.tokens import BASE_FPS, Part, sound_tokens, vision_tokens
-from halation.models.tasks import TASKS, Task
+from halation.models.tasks import ACTIONS_ONLY, TASKS, Task
 from halation.pretrained.pipeline import KEY
 from halation.transfers import to_device
 
@@ -78,6 +78,8 @@ class SampleEncoder:
         if actions is not None:  # They are checked whether or not this task reads them.
             self.check_action_dim(name)
             self.robot.check(name, actions)
+        if actions is not None and pads:
+            parts["vision"] = self.robot.within_episode(parts["vision"], latents.shape, len(actions))
         if actions is not None and task.actions != "none":
             parts |= self.robot.with_actions(name, task, parts["vision"], latents.shape, actions, state, pads)
         return parts
