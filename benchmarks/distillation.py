@@ -8,12 +8,17 @@ guidance, each of which doubles its work but for 1. Further arguments are keys o
 import argparse
 from pathlib import Path
 
+import numpy as np
+import torch
 from markdown_table import table
 from moving_digits import UNSEEN, accuracy
 
 import halation
 from halation.cli import app
-from halation.evaluate import Sampling, evaluate, open_run
+from halation.data.pixels import to_frames, to_pixels
+from halation.evaluate import Sampling, evaluate, open_run, sets
+from halation.evaluate.frechet import frechet_distance
+from halation.evaluate.motion import motion_features
 from halation.jobs.video_demo.digits import FPS, FRAMES, SIDE
 from halation.run.saved import open_saved
 
@@ -30,7 +35,7 @@ def distil(demo, out, overrides):
         "data": data | {"global_batch_size": 16, "held_out": 0},
         "tokenizer": {"dtype": "float32"},
         "model": {"pretrained": teacher, "causal": open_saved(demo).config.model.causal.stated()},
-        "objective": {"kind": "dmd", "cfg_scale": 2},
+        "objective": {"kind": "dmd", "cfg_scale": 1.5},
         "optimizer": {"lr": 5e-5, "betas": [0, 0.999], "grad_clip": 10, "lr_multipliers": {"critic.": 4}},
         "trainer": {"max_iter": STEPS, "logging_iter": 100, "save_iter": 500, "precision": "float32"},
     }
@@ -45,6 +50,17 @@ def row(name, run, clips, num_steps, cfg_scale, options):
     return {"Model": name, "Steps": str(num_steps), "Guidance": f"{cfg_scale:g}", "Motion distance": motion} | shares
 
 
+def through_the_tokenizer(demo, count):
+    """No model on this tokenizer can be expected to come much closer than real clips that have passed through it."""
+    subject = open_run(demo)
+    reals, tokenizer = sets.draw_real(subject.reals, 2 * count, 0), subject.saved.tokenizer()
+    with torch.no_grad():
+        pixels = (to_pixels(torch.from_numpy(clip))[None] for clip in sets.real_clips(reals[count:]))
+        restored = [motion_features(to_frames(tokenizer.decode(tokenizer.encode(x))[0])) for x in pixels]
+    distance = frechet_distance(np.array(restored), np.array([*map(motion_features, sets.real_clips(reals[:count]))]))
+    return {"Model": "Real clips, through the tokenizer", "Motion distance": f"{distance:.4f}"}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("demo", type=Path, help="the run folder of `halation demo --video`")
@@ -52,11 +68,15 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("runs/distillation"))
     parser.add_argument("--num", type=int, default=20, help="clips for each unseen pair")
     parser.add_argument("--clips", type=int, default=256, help="in each set of the distance")
-    parser.add_argument("--guidance", type=float, nargs="*", default=[1, 2, 3], help="the teacher's")
+    parser.add_argument("--guidance", type=float, nargs="*", default=[1, 1.5, 2], help="the teacher's")
     options = parser.parse_intermixed_args()
     student, clips = distil(options.demo, options.out, options.overrides), options.demo / "clips"
     rows = [row("Teacher", options.demo, clips, 4, scale, options) for scale in options.guidance]
-    print(table([*rows, row("Student", student, clips, 4, 1, options)]))
+    print(
+        table(
+            [*rows, row("Student", student, clips, 4, 1, options), through_the_tokenizer(options.demo, options.clips)]
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -160,12 +160,12 @@ class TextConditionedModel(Denoiser):
 
     def _denoise(self, asked: Generation) -> tuple[Tensor, Tokens]:
         """Return the finished latents, [1,C,T,H,W], and the tokens of every modality."""
-        batch, latents = self._request(asked)
+        batch, latents = self.request_batch(asked)
         room = self.tokenizer_bytes(asked, decoding=False) if self.end_frames else 0
         made = sample(self, batch, latents, asked.recipe, room)
         return unpatchify(made["vision"], latents.shape[1:], self.patch_size), made
 
-    def _request(self, asked: Generation) -> tuple[Batch, Tensor]:
+    def request_batch(self, asked: Generation) -> tuple[Batch, Tensor]:
         """Return a batch of the one sample, and its latents, which are zero where no frame is given."""
         shape = (self.tokenizer.latent_ch, *self.tokenizer.latent_grid(asked.size, asked.frames))
         latents = torch.zeros(1, *shape, device=self.device)

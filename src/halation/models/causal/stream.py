@@ -5,10 +5,8 @@ from functools import cached_property, partial
 from numbers import Integral
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from halation.data.batch import stand_in_batch
 from halation.data.order import derive_seed
 from halation.data.rng import SampleRNG, starting_noise
 from halation.data.shots import Cue, Shot, cue_of, last_mark, parse_shots
@@ -113,20 +111,10 @@ class BlockStream(Iterator[Tensor]):
         model, asked, block = self._model, self.asked, self._model.causal.frames_per_block
         frames = -(-max(model.opening_frames, 1) // block) * block
         release_checkpoints(model.network)
-        latents = torch.zeros(1, model.tokenizer.latent_ch, frames, *self._grid, device=model.device)
-        batch = stand_in_batch([asked.seed], model.device, asked.fps)
-        batch["tasks"] = [asked.task]
-        if asked.pixels is not None and model.end_frames:
-            batch["end_frames"] = [asked.pixels]
-        elif asked.pixels is not None:
-            latents[:, :, :1] = model.tokenizer.encode(asked.pixels[None])
         encoded = asked._replace(frames=model.tokenizer.get_pixel_num_frames(frames))
+        batch, latents = model.request_batch(encoded._replace(prompt=""))
         with making_room(model, model.tokenizer_bytes(encoded, decoding=False) if model.end_frames else 0):
             return model.prepare(batch, latents, self._draws(0, 0)._replace(dropped=[False]))
-
-    @property
-    def _grid(self) -> tuple[int, ...]:
-        return self._model.tokenizer.latent_grid(self.asked.size, 1)[1:]
 
     def _noise(self, block: Inputs, step: int) -> Tokens:
         return self._model.noise(block, self._draws(step, block.shapes[0].numel()))

@@ -199,7 +199,7 @@ class MoTModel(TextConditionedModel, ActingModel):
             return self._only_actions(asked).numpy(force=True)
 
     def _only_actions(self, asked: Generation) -> Tensor:
-        return self._actions(run_sampler(self, *self._request(asked), asked.recipe), asked)
+        return self._actions(run_sampler(self, *self.request_batch(asked), asked.recipe), asked)
 
     def _actions(self, made: Tokens, asked: Generation) -> Tensor:
         assert asked.actions is not None
