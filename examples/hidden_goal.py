@@ -60,6 +60,6 @@ if "HiddenGoal-v0" not in gym.registry:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--episodes", type=int, default=400)
+    parser.add_argument("--episodes", type=int, default=1000)
     options = parser.parse_args()
     print(f"Recorded {record(HiddenGoal(), expert, options.out, options.episodes, TASK, FPS)} episodes.")
