@@ -31,7 +31,7 @@ for steps in sys.stdin:
 
 
 def seconds(policy):
-    observation = {name: np.zeros(PICTURE, np.uint8) for name, _ in policy.robot.cameras}
+    observation = {name: np.zeros(PICTURE, np.uint8) for name, _ in policy.robot.cameras} | {"task": ""}
     policy.reset()
     start = time.perf_counter()
     policy.select_action(observation)

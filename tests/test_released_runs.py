@@ -3,8 +3,11 @@
 from unittest.mock import patch
 
 import pytest
-from released_runs import REQUESTS, STORED, differences, lay_out_inputs, observe, read_expected
+import yaml
+from builders import invoke
+from released_runs import REQUESTS, ROOT, STORED, differences, lay_out_inputs, observe, read_expected
 
+import halation
 from halation.models.wan.work import count_work
 
 TOLERANCE = 1e-5
@@ -28,3 +31,14 @@ def test_a_stored_run_gives_what_its_release_gave(found, part):
     compared = {key: difference for key, difference in found.items() if key.startswith(f"{part}/")}
     assert compared
     assert {key: difference for key, difference in compared.items() if not difference <= TOLERANCE} == {}
+
+
+def test_a_stored_robots_run_acts_as_its_export_does(tmp_path):
+    work, run = lay_out_inputs(tmp_path), STORED / "families/mot_robot/run"
+    vae = yaml.safe_load((run / "config.yaml").read_text())["tokenizer"]["path"].replace(ROOT, str(work))
+    invoke("export", run, "--out", work / "export", "--tokenizer", vae)
+    seen = {"top": halation.read_clip(work / "robot/top.mp4")[0], "task": "Push"}
+    ours, theirs = (
+        x.policy().select_action(seen) for x in (halation.load(run, tokenizer=vae), halation.load(work / "export"))
+    )
+    assert ours.shape == (3,) and (ours == theirs).all()

@@ -130,7 +130,7 @@ def test_droids_roll_is_found(shared):
     pose = "observation.state.cartesian_position"
     keys = {"cameras": [], "actions": [pose], "state": [pose, "observation.state.joint_positions"]}
     robot = robot_of(episodes(shared / "data/droid", **keys))
-    assert robot.action_angles == [None, None, None, -math.pi, None, None] and not any(robot.state.angles[6:])
+    assert robot.action_angles == [None, None, None, -math.pi, None, None] and set(robot.state.angles[6:]) == {None}
 
 
 @given(arrays(np.float32, (6, 2), elements=st.floats(-3.125, 3.125, width=32)), st.sampled_from([0, -math.pi]))

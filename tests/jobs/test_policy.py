@@ -82,7 +82,7 @@ def test_another_meaning_of_the_data_is_refused_on_resume(train_arm, policy_run,
         train_arm(change, "data.allow_changes=true", run=shutil.copytree(policy_run, run))
 
 
-def test_a_changed_second_camera_is_refused_on_resume_and_encoded_again(train_arm, arm, run, tmp_path, caplog):
+def test_a_changed_second_camera_is_refused_on_resume_and_encoded_again(train_arm, arm, run, tmp_path):
     keys = [f"data.path={shutil.copytree(arm, tmp_path / 'arm')}", f"data.cache={tmp_path / 'cache'}"]
     train_arm(*keys, "trainer.max_iter=1", run=run)
     write_video(tmp_path / "arm/wrist.mp4", [observation(3)["wrist"]] * 27, rate=10)
@@ -112,20 +112,21 @@ def test_data_without_actions_is_refused(train_mot):
         train_mot("model.tasks={actions_only: 1}")
 
 
-@pytest.mark.parametrize("has_data", [True, False])
-def test_a_plan_counts_the_work_of_a_step(mot_config_path, arm, train_arm, has_data):
+def test_a_plan_counts_the_work_of_a_step_and_needs_no_data(mot_config_path, arm, train_arm):
     flops = []
 
     class Count(Callback):
         def on_training_step_batch_end(self, model, data_batch, output_batch, loss, iteration):
             flops.append(output_batch["work"].forward_flops + output_batch["work"].backward_flops)
 
-    keys = ["model.caption_dropout=0", *([] if has_data else ["data.path=/absent"])]
-    plan = json.loads(
-        invoke("plan", mot_config_path, f"data.path={arm}", *POLICY, *keys, "--hardware", "H100", "--json")
-    )
-    train_arm(keys[0], "trainer.max_iter=1", callbacks=[Count()])
-    assert plan["flops_per_step"] >= flops[0] > 0
+    def plan(*keys):
+        return json.loads(invoke("plan", mot_config_path, *POLICY, *keys, "--hardware", "H100", "--json"))
+
+    train_arm("model.caption_dropout=0", "trainer.max_iter=1", callbacks=[Count()])
+    planned = plan(f"data.path={arm}", "model.caption_dropout=0")["flops"]
+    assert planned["forward"] + planned["backward"] == flops[0]
+    alone, joint = (plan("data.path=/absent", *keys)["tokens_per_step"] for keys in ([], ["model.tasks.policy=100"]))
+    assert alone < joint
 
 
 def test_a_chunk_is_handed_out_an_action_at_a_time(policy_run, policy):
@@ -147,6 +148,11 @@ def test_a_live_observation_is_seen_as_the_dataset_is(policy_run, policy, arm):
     expected = policy.act("Push", sample.read(View(4)), sample.read_state(View(4)))
     live = {"top": top[4], "wrist": torch.from_numpy(wrist[7]), STATE: observation(4)[STATE].tolist(), "reward": 1}
     assert np.array_equal(policy.predict_action_chunk(live), expected)
+
+
+def test_a_picture_that_is_cropped_already_is_taken_with_a_warning(policy, caplog):
+    cropped = policy.predict_action_chunk(observation() | {"top": observation()["top"][:16, :16]})
+    assert np.array_equal(cropped, policy.predict_action_chunk(observation())) and "not padded" in caplog.text
 
 
 def test_the_history_is_kept_from_step_to_step(joint_run):
@@ -268,8 +274,9 @@ def test_a_tokenizer_is_fitted_to_every_camera(arm, tmp_path):
     assert invoke("fit-tokenizer", copy, "--out", tmp_path / "third", "--steps", 1, "--width", 4, "--frames", 1)
 
 
-def test_an_instruction_gets_the_prefix_of_the_captions(train_arm):
-    policy = halation.load(train_arm("data.caption_prefix='Robot: '", "trainer.max_iter=1")).policy()
+def test_an_instruction_gets_the_prefix_of_its_source(train_mot, arm):
+    keys = [f"data.sources=[{{path: {arm}, caption_prefix: 'Robot: '}}]", "data.caption_prefix=Other"]
+    policy = halation.load(train_mot(*POLICY, *keys, "trainer.max_iter=1")).policy()
     chunks = [policy.predict_action_chunk(observation() | {"task": text}) for text in ("Push", "Robot: Push", None)]
     assert np.array_equal(chunks[0], chunks[1]) and np.array_equal(chunks[0], chunks[2])
 

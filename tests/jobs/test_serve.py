@@ -4,6 +4,7 @@ import pickle
 import re
 import signal
 import socket
+from functools import partial
 from queue import Queue
 from threading import Thread
 
@@ -27,9 +28,9 @@ from halation.limits import MAX_MESSAGE_BYTES
 
 
 class Served:
-    def __init__(self, run):
-        self.process, self._lines = start_halation("serve", run, "--port", 0, "--rename", "hand=wrist"), Queue()
-        Thread(target=lambda: [*map(self._lines.put, self.process.stderr), self._lines.put(None)], daemon=True).start()
+    def __init__(self, process):
+        self._lines = Queue()
+        Thread(target=lambda: [*map(self._lines.put, process.stderr), self._lines.put(None)], daemon=True).start()
         self.host, self.port = self.wait_for(r"ws://(.*):(\d+)").groups()
         self.address = f"ws://{self.host}:{self.port}"
 
@@ -42,14 +43,15 @@ class Served:
 
 @pytest.fixture(scope="module")
 def server(policy_run):
-    served = Served(policy_run)
-    yield served
-    client = served.client()
-    served.process.send_signal(signal.SIGINT)
+    interruptible = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell's background job ignores it.
+    process = start_halation("serve", policy_run, "--port", 0, "--rename", "hand=wrist", preexec_fn=interruptible)
     try:
-        assert served.process.wait(60) == 0 and client
+        yield (served := Served(process))
+        with connect(served.address):
+            process.send_signal(signal.SIGINT)
+            assert process.wait(60) == 0
     finally:
-        served.process.kill()
+        process.kill()
 
 
 @pytest.fixture(scope="module")

@@ -2,16 +2,16 @@ import json
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
-from halation.cli.options import AsJson, CfgScale, Ema, MovedBase, MovedTokenizer, NumSteps, Renames, Run, parse_renames
+from halation.cli.options import AsJson, CfgScale, Ema, MovedBase, MovedTokenizer, NumSteps, Renames, parse_renames
 from halation.errors import HalationError
 from halation.limits import MAX_NUM, MAX_SAMPLES, MAX_SEED, MAX_STEPS
 from halation.terminal import printable
 
 
 def eval(
-    run: Run,
+    run: Annotated[Path, Argument(help="A run folder or, with --env, an export.")],
     num: Annotated[
         int, Option(min=2, max=MAX_SAMPLES, help="Samples in each set, up to half of the data; a policy's chunks.")
     ] = 256,

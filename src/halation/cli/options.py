@@ -41,7 +41,7 @@ Run = Annotated[Path, Argument(help="A run folder.")]
 Ema = Annotated[bool, Option(help="Use the averaged weights, where the run has them.")]
 NumSteps = Annotated[
     int | None,
-    Option(min=1, max=MAX_SOLVER_STEPS, help="The solver's steps. By default a Wan variant's own, or else 50."),
+    Option(min=1, max=MAX_SOLVER_STEPS, help="By default a Wan variant's own, or else 50; 4 when a policy acts."),
 ]
 CfgScale = Annotated[
     float | None,

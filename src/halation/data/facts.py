@@ -22,6 +22,10 @@ def gather_facts(dataset: Dataset, training: Sequence[int] | np.ndarray) -> Data
     samples = [] if dataset.watch else [dataset.found[index] for index in indices]
     episodes = [sample.record.part for sample in samples if isinstance(sample.record.part, Episode)]
     chunked = [sample for sample in samples if isinstance(sample, ChunkSample)]
+    robot = None
+    if dataset.robot and chunked:
+        prefix = dataset.sources[chunked[0].origin].reading.caption_prefix or ""
+        robot = gather_robot(dataset.robot, dataset.action_names, chunked, prefix)
     mean = std = np.empty(0)
     if episodes:
         steps = sum(len(episode.actions) for episode in episodes)
@@ -37,7 +41,7 @@ def gather_facts(dataset: Dataset, training: Sequence[int] | np.ndarray) -> Data
         action_names=dataset.action_names,
         action_mean=mean.tolist(),
         action_std=np.where(std < _LEAST_SPREAD, 1, std).tolist(),
-        robot=gather_robot(dataset.robot, dataset.action_names, chunked) if dataset.robot and chunked else None,
+        robot=robot,
     )
 
 

@@ -1,7 +1,9 @@
 """Check what a robot reports, and bring it into the form that a run was trained on."""
 
+import logging
 import math
 from collections.abc import Iterator, Mapping
+from functools import cache
 from operator import itemgetter
 from typing import Any
 
@@ -22,6 +24,8 @@ _ASPECT_SLACK = 0.02
 _KEYS_SHOWN, _LONGEST_KEY = 12, 256
 # openpi's clients and LeRobot's environments use these names.
 _USUAL_NAMES = {"prompt": TASK, "pixels": "observation.image", "agent_pos": "observation.state"}
+
+log = logging.getLogger(__name__)
 
 
 def check_renames(renames: Mapping[str, str], robot: RobotFacts) -> None:
@@ -128,14 +132,21 @@ def _only_picture(observation: Observation) -> str:
     return names[0]
 
 
+@cache
+def _warn_of_cropping(name: str, seen: Size) -> None:
+    log.warning("The camera %s gives %s, which is right only if it is cropped at its centre, not padded.", name, seen)
+
+
 def _check_size(name: str, given: Size, recorded: Size | None, seen: Size) -> None:
     """A picture of other proportions has been padded or cropped, and would show another view than in training."""
-    if given in (recorded, seen):
+    if given == recorded:
         return
     if given.width >= seen.width and given.height >= seen.height:
         like = recorded or given
         if abs(math.log(given.width * like.height / (given.height * like.width))) <= _ASPECT_SLACK:
             return
+    if given == seen:
+        return _warn_of_cropping(name, seen)
     wanted = f"of {recorded}, or of those proportions and " if recorded else "of "
     raise HalationError(
         f"the camera {name} gives {given} pixels (width by height); give a picture {wanted}{seen} or more, "

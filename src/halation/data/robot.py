@@ -36,6 +36,7 @@ class RobotFacts:
     actions: Scaling
     state: Scaling
     motion: Scaling  # of the earlier states less the present one, side by side
+    caption_prefix: str = ""  # what training put before each instruction
 
     @property
     def history(self) -> int:
@@ -108,7 +109,9 @@ def plain_robot(size: Size, frames: int, fps: float, chunk: int, actions: Scalin
     )
 
 
-def gather_robot(schema: RobotSchema, action_names: list[str], samples: Sequence[ChunkSample]) -> RobotFacts:
+def gather_robot(
+    schema: RobotSchema, action_names: list[str], samples: Sequence[ChunkSample], prefix: str
+) -> RobotFacts:
     first, episodes = samples[0], [sample.episode for sample in samples]
     if len(kinds := {(x.camera_size, x.framing.frames, x.episode.fps) for x in samples}) > 1:
         found = " and ".join(f"{frames} frames of {size} at {rate:g} Hz" for size, frames, rate in sorted(kinds))
@@ -133,6 +136,7 @@ def gather_robot(schema: RobotSchema, action_names: list[str], samples: Sequence
         actions=_NOTHING,  # It and the motion are fitted to what these facts make of the episodes.
         state=Scaling.fit(state_angles, lambda: states),
         motion=_NOTHING,
+        caption_prefix=prefix,
     )
 
     def targets() -> Iterator[np.ndarray]:

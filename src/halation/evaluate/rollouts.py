@@ -56,6 +56,8 @@ def _open_env(trial: Trial) -> Any:
 
 def success_rate(policy: Policy, trial: Trial, seed: int, videos: Path | None) -> dict[str, Any]:
     """Episode k is reset with the seed `FIRST_SEED + seed + k`. The first few are kept as the cameras showed them."""
+    if trial.prompt is not None and TASK in trial.renames.values():
+        raise HalationError(f"both --prompt and --rename give the {TASK}; leave out one of them")
     policy.rename(trial.renames)
     first, verdicts, clips = FIRST_SEED + seed, [], [list[np.ndarray]() for _ in range(_VIDEOS if videos else 0)]
     # Simulators print, and standard output may have to hold JSON alone.

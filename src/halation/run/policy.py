@@ -39,11 +39,12 @@ class Policy:
             )
         robot, data = robot_of(model.facts), saved.config.data
         check_range("actions_per_chunk", actions_per_chunk, 1, robot.chunk)
-        if not model.facts.robot and data.robot.named_cameras:  # Only the config of a run on whole windows names it.
-            robot = replace(robot, cameras=[(data.robot.named_cameras[0], None)])
+        if not model.facts.robot:  # A run on whole windows has these only in its config.
+            camera = next(iter(data.robot.named_cameras), "")
+            robot = replace(robot, cameras=[(camera, None)], caption_prefix=data.caption_prefix or "")
         self.robot, self.facts, self.num_steps, self.seed = robot, model.facts, num_steps, seed
         self._model, self.actions_per_chunk = model, actions_per_chunk or robot.chunk
-        self._prefix, self._renames = data.caption_prefix or "", dict[str, str]()
+        self._renames: dict[str, str] = {}
         self._last: np.ndarray | None = None
         self._queue: deque[np.ndarray] = deque()
         self._seen: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=robot.lags[0] + 1)
@@ -86,4 +87,4 @@ class Policy:
         if default is None and not self.facts.robot and TASK not in named:
             self._model.warn_once(f"The run has not kept its instruction, so without {TASK} it gets an empty one.")
             default = ""
-        return instruction_in(named, default, self._prefix), pictures, states
+        return instruction_in(named, default, robot.caption_prefix), pictures, states
