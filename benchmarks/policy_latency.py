@@ -52,7 +52,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("droid", type=Path)
     parser.add_argument("tokenizer", type=Path, help="as examples/mot_droid.yaml fits it")
-    parser.add_argument("--steps", type=int, nargs="+", default=[4, 10, 35])
+    parser.add_argument("--steps", type=int, nargs="+", default=[4, 10, 50])
     parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
