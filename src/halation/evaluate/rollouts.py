@@ -66,10 +66,9 @@ def success_rate(policy: Policy, trial: Trial, seed: int, videos: Path | None) -
         closing(_open_env(trial)) as env,
         progress("Episodes", trial.episodes) as advance,
     ):
-        if env.action_space.shape != (made := (len(policy.facts.action_names),)) or not hasattr(
-            env.action_space, "low"
-        ):
-            raise HalationError(f"{trial.env} takes actions from {env.action_space}; the policy needs a Box of {made}")
+        space, made = env.action_space, (len(policy.facts.action_names),)
+        if space.shape != made or not hasattr(space, "low"):
+            raise HalationError(f"{trial.env} takes actions from {space}; the policy needs a Box of {made}")
         limit = env.spec.max_episode_steps or _MAX_STEPS
         for number in range(trial.episodes):
             frames = clips[number] if number < len(clips) else None
