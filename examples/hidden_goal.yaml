@@ -15,3 +15,5 @@ data:
 tokenizer: {path: runs/hidden-goal-tokenizer}
 model: {kind: mot, tasks: {actions_only: 1}}
 trainer: {max_iter: 5000, logging_iter: 100}
+callbacks:
+  mfu: {every_n: 500}

@@ -15,3 +15,5 @@ data:
 tokenizer: {path: runs/meta-world-tokenizer}
 model: {kind: mot, tasks: {actions_only: 1}}
 trainer: {max_iter: 3000, logging_iter: 100}
+callbacks:
+  mfu: {every_n: 500}
