@@ -109,7 +109,9 @@ def episode_sample(record: Record, files: Sequence[Scanned], framing: Framing, o
     plain, chunking = Sample.framed(record, files[0], framing, origin), framing.chunking
     if not chunking and len(files) == 1:
         return plain
-    frames = plain.frames if not chunking else cast(int, framing.frames) if chunking.has_future else chunking.history
+    frames = plain.frames
+    if chunking:
+        frames = cast(int, framing.frames) if chunking.has_future else chunking.history
     size = Size(plain.size.width * len(files), plain.size.height)
     kind = ChunkSample if chunking else TiledSample
     sample = kind(record, files[0], framing, size, frames, plain.length, "", origin, tuple(files[1:]))

@@ -9,6 +9,7 @@ from halation.data.dataset import Dataset
 from halation.data.episodes import ChunkSample
 from halation.data.records import Episode
 from halation.data.robot import gather_robot
+from halation.data.scaling import moments
 from halation.geometry import Size
 
 _LEAST_SPREAD = 1e-6  # An action column that varies less is taken for a constant, and is not scaled.
@@ -26,11 +27,7 @@ def gather_facts(dataset: Dataset, training: Sequence[int] | np.ndarray) -> Data
     if dataset.robot and chunked:
         prefix = dataset.sources[chunked[0].origin].reading.caption_prefix or ""
         robot = gather_robot(dataset.robot, dataset.action_names, chunked, prefix)
-    mean = std = np.empty(0)
-    if episodes:
-        steps = sum(len(episode.actions) for episode in episodes)
-        mean = np.sum([episode.actions.sum(0, np.float64) for episode in episodes], axis=0) / steps
-        std = np.sqrt(np.sum([np.square(episode.actions - mean).sum(0) for episode in episodes], axis=0) / steps)
+    mean, std = moments(lambda: (episode.actions for episode in episodes)) if episodes else (np.empty(0), np.empty(0))
     return DataFacts(
         size=Size(*divmod(_commonest(typical["width"].astype(np.int64) << 32 | typical["height"]).item(), 1 << 32)),
         frames=_commonest(typical["frames"]).item(),

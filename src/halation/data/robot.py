@@ -1,7 +1,7 @@
 """What a run knows of its robot: what it observes, and how its state and actions become features."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress, islice
@@ -10,6 +10,7 @@ import numpy as np
 
 from halation.data.episodes import ChunkSample
 from halation.data.records import LAST, RobotSchema
+from halation.data.samples import Sample
 from halation.data.scaling import Scaling, difference, find_angles, turns_of, wrapped
 from halation.errors import HalationError
 from halation.geometry import Size
@@ -109,6 +110,11 @@ def plain_robot(size: Size, frames: int, fps: float, chunk: int, actions: Scalin
     )
 
 
+def common_instruction(samples: Iterable[Sample]) -> str | None:
+    texts = {text for sample in samples for text in sample.record.captions or [""]}
+    return texts.pop() if len(texts) == 1 else None
+
+
 def gather_robot(
     schema: RobotSchema, action_names: list[str], samples: Sequence[ChunkSample], prefix: str
 ) -> RobotFacts:
@@ -119,7 +125,6 @@ def gather_robot(
 
     actions, states = [episode.actions for episode in episodes], [episode.state for episode in episodes]
     action_angles, state_angles = _angles(schema, action_names, actions, states)
-    instructions = {text for sample in samples for text in sample.record.captions or [""]}
     robot = RobotFacts(
         cameras=[(name, Size(*x.probe[:2])) for name, (_, x) in zip(schema.cameras, first.files, strict=True)],
         size=first.camera_size,
@@ -127,7 +132,7 @@ def gather_robot(
         fps=first.fps,
         lags=first.lags,
         chunk=first.action_steps,
-        instruction=instructions.pop() if len(instructions) == 1 else None,
+        instruction=common_instruction(samples),
         state_columns=list(schema.state_columns.items()),
         relative=schema.relative,
         recalled=schema.recalled,

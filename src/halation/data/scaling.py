@@ -25,11 +25,7 @@ class Scaling:
 
     @classmethod
     def fit(cls, angles: Angles, parts: Callable[[], Iterable[np.ndarray]]) -> "Scaling":
-        """`parts` yields [N, values] a piece at a time, and is called twice."""
-        sums = [(len(part), _features(part, angles).sum(0, np.float64)) for part in parts()]
-        count = sum(rows for rows, _ in sums)
-        mean = np.sum([each for _, each in sums], axis=0) / count
-        std = np.sqrt(np.sum([np.square(_features(part, angles) - mean).sum(0) for part in parts()], axis=0) / count)
+        mean, std = moments(lambda: (_features(part, angles) for part in parts()))
         return cls(list(angles), mean.tolist(), (std * varies(mean, std)).tolist())
 
     def encode(self, values: np.ndarray) -> np.ndarray:
@@ -42,6 +38,13 @@ class Scaling:
         places = _places(self.angles)
         values[:, places] = np.arctan2(values[:, places], cosines)
         return wrapped(values, self.angles)
+
+
+def moments(parts: Callable[[], Iterable[np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    """Return each column's mean and deviation. `parts` yields [N, columns] a piece at a time, and is called twice."""
+    counts, sums = zip(*((len(part), part.sum(0, np.float64)) for part in parts()), strict=True)
+    mean = np.sum(sums, axis=0) / sum(counts)
+    return mean, np.sqrt(np.sum([np.square(part - mean).sum(0) for part in parts()], axis=0) / sum(counts))
 
 
 def varies(mean: np.ndarray, std: np.ndarray) -> np.ndarray:

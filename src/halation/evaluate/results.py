@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from halation import files
+from halation.data.robot import common_instruction
 from halation.devices import default_device
 from halation.errors import HalationError
 from halation.evaluate import sets
@@ -107,8 +108,7 @@ def _acting(subject: Subject, model: Denoiser, num: int, sampling: Sampling, tri
         return {}
     policy = _policy(model, subject.saved, sampling, trial)
     if trial and not policy.facts.robot and (schema := subject.dataset.robot):  # The data knows what the run does not.
-        texts = {text for x in subject.dataset.samples if x.action_steps for text in x.record.captions or [""]}
-        instruction = texts.pop() if len(texts) == 1 else None
+        instruction = common_instruction(sample for sample in subject.dataset.samples if sample.action_steps)
         policy.robot = replace(policy.robot, cameras=[(schema.cameras[0], None)], instruction=instruction)
     played = success_rate(policy, trial, sampling.seed, subject.saved.path / "episodes") if trial else {}
     return {"policy_steps": policy.num_steps} | action_errors(subject, policy, num) | played

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from halation.data.batch import DataFacts
+from halation.data.robot import RobotFacts
 from halation.errors import HalationError, check_range
 from halation.geometry import Size, check_frames
 from halation.limits import MAX_FPS, MAX_FRAMES, MAX_SIDE
@@ -69,19 +70,24 @@ def check_limits(size: Size | None, frames: int | None, fps: float | None, most_
     check_range("the frame rate (--fps)", fps, _MIN_FPS, MAX_FPS)
 
 
+def robot_for(task: str, facts: DataFacts) -> RobotFacts | None:
+    """Only a task with actions is given the robot's state and history."""
+    return facts.robot if TASKS[task].actions != "none" else None
+
+
 def facts_for(task: str, facts: DataFacts) -> DataFacts:
     """A task with actions has the robot's clip, even if other video is more common in the data."""
-    robot = facts.robot if TASKS[task].actions != "none" else None
+    robot = robot_for(task, facts)
     return replace(facts, size=robot.tiled_size, frames=robot.frames, fps=robot.fps) if robot else facts
 
 
 def history_of(task: str, facts: DataFacts) -> int:
     """Return how many frames of the task's clip lie before its first action, or at it."""
-    return facts.robot.history if facts.robot and TASKS[task].actions != "none" else 1
+    return robot.history if (robot := robot_for(task, facts)) else 1
 
 
 def resolve_state(task: str, state: Tensor | None, facts: DataFacts) -> Tensor | None:
-    columns = facts.robot.state_columns if facts.robot and TASKS[task].actions != "none" else []
+    columns = robot.state_columns if (robot := robot_for(task, facts)) else []
     if columns and state is None:
         raise HalationError(f"{task} starts from the robot's {', '.join(name for name, _ in columns)}; give state")
     if state is not None and not columns:

@@ -23,7 +23,7 @@ from halation.media import read_clip
 from halation.models import ClassConditionedModel, Denoiser, TextConditionedModel
 from halation.models.causal.model import BlockCausalModel
 from halation.models.causal.stream import BlockStream, Prompts
-from halation.models.tasks import ACTIONS_ONLY, TASKS, check_limits, facts_for, history_of
+from halation.models.tasks import ACTIONS_ONLY, TASKS, check_limits, facts_for, history_of, robot_for
 from halation.models.text_conditioned import Generated
 from halation.run.saved import Saved
 from halation.terminal import progress
@@ -195,7 +195,7 @@ def _task(asked: SampleOptions, model: TextConditionedModel) -> str:
     model.check_task(task := (asked.task or _implied_task(asked, model)).replace("-", "_"))
     kind = TASKS[task]
     needs = {"input": kind.given_frames != "none", "last_frame": task == _FROM_ENDS, "actions": kind.actions == "given"}
-    needs["state"] = bool(kind.actions != "none" and model.facts.robot and model.facts.robot.state_columns)
+    needs["state"] = bool((robot := robot_for(task, model.facts)) and robot.state_columns)
     if missing := [f"{_flag(name)} FILE" for name, wanted in needs.items() if wanted and not getattr(asked, name)]:
         why = "this model starts from given frames;" if model.end_frames else f"for {task},"
         raise HalationError(f"{why} add {' and '.join(missing)}")

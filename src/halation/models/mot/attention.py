@@ -46,6 +46,7 @@ class Routes(NamedTuple):
     keys: Spans
     query_order: Tensor  # rows of the gen tower
     key_order: Tensor  # rows of the und tower followed by the gen tower
+    result_order: Tensor  # undoes `query_order`
 
 
 class PackLayout:
@@ -85,7 +86,8 @@ class PackLayout:
         spans = [(rows[:seen], np.append(text, total + rows[:seen])) for text, rows, seen in samples if seen]
         spans += [(rows[seen:], np.append(text, total + rows)) for text, rows, seen in samples]
         queries, keys = (Spans([len(span[side]) for span in spans], device) for side in (0, 1))
-        return Routes(queries, keys, *(to_device(np.concatenate(rows), device) for rows in zip(*spans, strict=True)))
+        query_order, key_order = map(np.concatenate, zip(*spans, strict=True))
+        return Routes(queries, keys, *(to_device(x, device) for x in (query_order, key_order, query_order.argsort())))
 
 
 @torch.compiler.disable  # Its loops follow the pack, which changes at every step.
@@ -99,7 +101,7 @@ def attend(und: Heads, gen: Heads, layout: PackLayout) -> tuple[Tensor | None, T
         is_flash = heads.key.is_cuda and heads.key.dtype == torch.bfloat16
         kernel = in_one_call if is_flash and computes_in(torch.bfloat16, heads.key.device) else sample_by_sample
         result = kernel(heads, queries, keys, causal)
-        return sequence.to_tokens(result if order is None else result.index_select(0, order.argsort())).flatten(1)
+        return sequence.to_tokens(result if order is None else result.index_select(0, order)).flatten(1)
 
     text = None if und.query is None else run(und, layout.und, layout.und, causal=True)
     if (routes := layout.routes) is None:
@@ -107,7 +109,7 @@ def attend(und: Heads, gen: Heads, layout: PackLayout) -> tuple[Tensor | None, T
     assert gen.query is not None
     key, value = (torch.cat(both).index_select(0, routes.key_order) for both in zip(und[:2], gen[:2], strict=True))
     heads = Heads(key, value, gen.query.index_select(0, routes.query_order))
-    return text, run(heads, routes.queries, routes.keys, False, routes.query_order)
+    return text, run(heads, routes.queries, routes.keys, False, routes.result_order)
 
 
 def joint_keys(und: Heads, gen: Heads, layout: PackLayout) -> TextKeys:
